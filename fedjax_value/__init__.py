@@ -1,0 +1,1 @@
+"""Client and sample values for federated learning."""

@@ -1,0 +1,1 @@
+"""Pytree algebra, metrics, the one batched map and argument checks."""

@@ -1,0 +1,42 @@
+"""Argument checks. Bad structure raises while tracing; traced numbers are let through."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class InputError(ValueError):
+    """An argument or a file cannot be used. The message is one line that names the cause."""
+
+
+class ValuationWarning(UserWarning):
+    """The values were computed, but something limits how far they can be trusted."""
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether every leaf can be read now, which is not so for what `jit` or `vmap` is tracing."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or raise unless it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def check_range(
+    name: str, value: Any, low: float, high: float = math.inf, *, open_low: bool = False
+) -> None:
+    """Raise unless every number in `value` is finite and between `low` and `high`."""
+    if not is_concrete(value):
+        return
+    array = np.asarray(value, dtype=float)
+    good = np.isfinite(array) & (array > low if open_low else array >= low) & (array <= high)
+    if not good.all():
+        bounds = f"{'above' if open_low else 'at least'} {low:g}"
+        bounds += f" and at most {high:g}" if high < math.inf else ""
+        raise InputError(f"{name} must be finite, {bounds}, not {array[~good].flat[0]:g}")

@@ -1,0 +1,1 @@
+"""Data sources, partitions, corruptions and `Clients`."""
