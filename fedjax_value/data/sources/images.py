@@ -1,0 +1,63 @@
+"""Encoded images, from files or from records, decoded into one array."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fedjax_value.core.checks import InputError
+from fedjax_value.data.sources.dataset import Dataset
+from fedjax_value.data.sources.files import annotate, check_size, reading
+
+# Files or encoded images, and their labels.
+EncodedSplit = tuple[Sequence[Path | bytes], Sequence[str] | Sequence[int]]
+
+RESIZED = 64
+
+
+def dataset_from_images(
+    name: str,
+    train: EncodedSplit,
+    test: EncodedSplit | None,
+    class_names: Sequence[str] | None = None,
+) -> Dataset:
+    """Decode both splits alike: grey if every image is grey, and resized if their sizes differ."""
+    sources = [*train[0], *(test[0] if test else [])]
+    sizes, modes = set(), set()
+    for source in sources:  # headers only
+        with _open(source, name) as image:
+            sizes.add(image.size)
+            modes.add(image.mode)
+    resize = len(sizes) != 1
+    width, height = (RESIZED, RESIZED) if resize else sizes.pop()
+    mode, channels = ("L", 1) if modes <= {"1", "L", "LA"} else ("RGB", 3)
+    check_size(name, len(sources) * height * width * channels)
+
+    x = np.empty((len(sources), height, width, channels), np.uint8)
+    for row, source in zip(x, sources, strict=True):
+        with _open(source, name) as image:
+            image.info.pop("transparency", None)
+            pixels = image.convert(mode)
+        pixels = ImageOps.fit(pixels, (width, height)) if resize else pixels
+        row[:] = np.asarray(pixels).reshape(row.shape)
+    count = len(train[0])
+    return Dataset.from_arrays(
+        annotate(name, f"cropped and resized to {RESIZED}x{RESIZED}" if resize else ""),
+        (x[:count], train[1]),
+        (x[count:], test[1]) if test else None,
+        class_names=class_names,
+    )
+
+
+@contextlib.contextmanager
+def _open(source: Path | bytes, name: str) -> Iterator[Image.Image]:
+    where = source if isinstance(source, Path) else f"an image of {name}"
+    file = source if isinstance(source, Path) else io.BytesIO(source)
+    # Pillow raises SyntaxError for a broken PNG.
+    with reading(where, SyntaxError, Image.DecompressionBombError), Image.open(file) as image:
+        if image.mode.startswith(("I", "F")):
+            raise InputError(f"{where} has more than 8 bits a pixel: save the data set as .npz")
+        yield image

@@ -1,0 +1,51 @@
+"""NumPy archives in the Keras layout. Nothing is ever unpickled."""
+
+import math
+import tokenize
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fedjax_value.core.checks import InputError
+from fedjax_value.data.sources.dataset import Dataset, Split
+from fedjax_value.data.sources.files import TEST_SPLITS, annotate, check_size, reading, split_note
+
+
+def load_npz(path: Path, name: str) -> Dataset:
+    """Load `x_train` and `y_train`, and if present `x_test`, `y_test` and `class_names`."""
+    with reading(path, tokenize.TokenError), zipfile.ZipFile(path) as archive:
+        members = {m.filename.lower().removesuffix(".npy"): m for m in archive.infolist()}
+
+        def read(key: str) -> np.ndarray:
+            if key not in members:
+                raise InputError(f"{path} has no array {key}; it holds {list(members)}")
+            return _read_array(archive, members[key], f"{key} in {path}")
+
+        def split(which: str) -> Split:
+            return read(f"x_{which}"), read(f"y_{which}")
+
+        test = next((s for s in TEST_SPLITS if {f"x_{s}", f"y_{s}"} & members.keys()), None)
+        names = list(read("class_names").astype(str).flat) if "class_names" in members else None
+        return Dataset.from_arrays(
+            annotate(name, split_note(test)),
+            split("train"),
+            split(test) if test else None,
+            class_names=names,
+        )
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, where: str) -> np.ndarray:
+    """Read one array, having checked its header: NumPy allocates whatever a header claims."""
+    with archive.open(member) as stream:
+        old = npy.read_magic(stream) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
+        if dtype.hasobject:
+            raise InputError(f"{where} holds pickled objects: save it as numbers or strings")
+        size = math.prod(shape) * dtype.itemsize
+        check_size(where, size)
+        if size > member.file_size:
+            raise InputError(f"{where} is truncated: its header promises {size} bytes")
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
