@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core import read_only_builder
+from tensorflow_datasets.core import naming, read_only_builder
 from tensorflow_datasets.core.download import downloader
 from tensorflow_datasets.core.registered import DatasetNotFoundError
 from tensorflow_datasets.core.utils import temporary_assignment
-from tensorflow_datasets.proto.tf_example_pb2 import Example  # pyright: ignore[reportAttributeAccessIssue]
+from tensorflow_datasets.proto import tf_example_pb2
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset
@@ -88,28 +88,55 @@ def _has_tensorflow() -> bool:
 
 def _prepare(name: str, data_dir: Path) -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    needs_tensorflow = InputError(
+        f"{name} is not prepared in {data_dir}, and preparing it needs TensorFlow: "
+        'run pip install ".[tensorflow]" in the checkout, or pass a path to the data'
+    )
+    dataset, options = naming.parse_builder_name_kwargs(name)
     try:
-        builder = tfds.builder(name, data_dir=data_dir, file_format="array_record")
+        builder_class: Any = tfds.builder_cls(str(dataset))
+        configs = list(builder_class.builder_configs)
+        if "config" in options and options["config"] not in configs:
+            raise InputError(f"{dataset} has no config {options['config']}, only {configs}")
+        builder = builder_class(data_dir=data_dir, file_format="array_record", **options)
     except DatasetNotFoundError:
         raise InputError(_unknown(name)) from None
+    except ImportError:  # some builders need TensorFlow even to describe their features
+        if _has_tensorflow():
+            raise
+        raise needs_tensorflow from None
     _feature_keys(builder.info)
     if not _has_tensorflow():
-        raise InputError(
-            f"{name} is not prepared in {data_dir}, and preparing it needs TensorFlow: "
-            'run pip install ".[tensorflow]" in the checkout, or pass a path to the data'
-        )
+        raise needs_tensorflow
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
-    # Left alone, TFDS retries a dead host for minutes and waits on a silent one for ever.
-    open_url = functools.partial(downloader._open_url, timeout=_TIMEOUT_SECONDS)
     with (
         _quietly(f"could not download and prepare {name} (a path to the data works too)"),
-        temporary_assignment(downloader, "MAX_RETRIES", _RETRIES),
-        temporary_assignment(downloader, "_open_url", open_url),
+        _bounded_downloads(builder.MAX_SIMULTANEOUS_DOWNLOADS),
     ):
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
     return builder
+
+
+@contextlib.contextmanager
+def _bounded_downloads(at_once: int | None) -> Iterator[None]:
+    """Make downloads give up soon, and end with the block. TFDS has no option for either.
+
+    Left alone, it retries a dead host for minutes, waits on a silent one for ever, and after one
+    file fails leaves the others running and logging in threads.
+    """
+    pool = downloader._Downloader(max_simultaneous_downloads=at_once)
+    open_url = functools.partial(downloader._open_url, timeout=_TIMEOUT_SECONDS)
+    with (
+        temporary_assignment(downloader, "MAX_RETRIES", _RETRIES),
+        temporary_assignment(downloader, "_open_url", open_url),
+        temporary_assignment(downloader, "get_downloader", lambda **_: pool),
+    ):
+        try:
+            yield
+        finally:
+            pool._executor.shutdown(cancel_futures=True)
 
 
 def _unknown(name: str) -> str:
@@ -152,7 +179,8 @@ def _read_split(builder: Any, split: str, image: str, label: str) -> tuple[list[
             f"{builder.data_dir} is truncated: its {split} split holds {len(records)} "
             f"of {info.num_examples} samples"
         )
-    examples = [Example.FromString(record).features.feature for record in records]
+    parse = tf_example_pb2.Example.FromString  # pyright: ignore[reportAttributeAccessIssue]
+    examples = [parse(record).features.feature for record in records]
     return (
         [example[image].bytes_list.value[0] for example in examples],
         [example[label].int64_list.value[0] for example in examples],
