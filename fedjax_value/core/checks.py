@@ -40,3 +40,19 @@ def check_range(
         bounds = f"{'above' if open_low else 'at least'} {low:g}"
         bounds += f" and at most {high:g}" if high < math.inf else ""
         raise InputError(f"{name} must be finite, {bounds}, not {array[~good].flat[0]:g}")
+
+
+def check_samples(name: str, x: Any, y: Any, *, allow_empty: bool = False) -> int:
+    """Return how many samples `x` and `y` hold, or raise if their leaves disagree."""
+    x_rows, y_rows = (
+        sorted({np.shape(leaf)[0] if np.ndim(leaf) else -1 for leaf in jax.tree.leaves(tree)})
+        for tree in (x, y)
+    )
+    if not x_rows or not y_rows or -1 in x_rows + y_rows:
+        raise InputError(f"{name}: x and y must be arrays with a row for each sample")
+    if len(x_rows) > 1 or x_rows != y_rows:
+        x_text, y_text = (" and ".join(map(str, counts)) for counts in (x_rows, y_rows))
+        raise InputError(f"{name}: x and y differ in length: x has {x_text} rows, y has {y_text}")
+    if x_rows == [0] and not allow_empty:
+        raise InputError(f"{name} has no rows")
+    return x_rows[0]

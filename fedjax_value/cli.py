@@ -1,0 +1,47 @@
+"""The `fedjax-value` command."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tyro
+
+from fedjax_value.commands import console, duo
+from fedjax_value.core.checks import InputError
+
+T = TypeVar("T")
+
+COMMANDS: dict[str, tuple[type, Callable[[Any], None]]] = {"duo": (duo.Duo, duo.main)}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run `fedjax-value COMMAND [FLAGS]`."""
+    name, *flags = (sys.argv[1:] if args is None else args) or ["--help"]
+    if name in ("-h", "--help"):
+        console.say("usage: fedjax-value COMMAND [--help] [FLAGS]\n")
+        for name, (options, _) in COMMANDS.items():
+            console.say(f"  {name:8}{options.__doc__}")
+    elif name in COMMANDS:
+        launch(*COMMANDS[name], flags, f"fedjax-value {name}")
+    else:
+        _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+
+
+def launch(
+    options: type[T],
+    command: Callable[[T], None],
+    args: Sequence[str] | None = None,
+    prog: str | None = None,
+) -> None:
+    """Parse the flags and run a command. Bad input ends in one line and a non-zero exit."""
+    try:
+        command(tyro.cli(options, args=args, prog=prog, config=(tyro.conf.FlagCreatePairsOff,)))
+    except (InputError, OSError) as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+
+
+def _fail(message: str, status: int = 2) -> None:
+    console.say(f"error: {message}", error=True)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Games over clients, and the estimators of their values."""

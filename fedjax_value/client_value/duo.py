@@ -1,0 +1,62 @@
+"""Scores from the ends of the coalition lattice: Solo, leave-one-out, and DuoShapley."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fedjax_value.client_value.estimates import finish, require_mixture
+from fedjax_value.client_value.games import BaseGame
+from fedjax_value.core import trees
+from fedjax_value.core.checks import check_range
+from fedjax_value.core.round import Estimate
+
+
+def solo(game: BaseGame) -> Estimate:
+    """What each client achieves alone: v({i}) − v(∅). It takes n + 1 evaluations."""
+    ends = game.extremes(rest=False)
+    return finish(game, ends.solo - ends.empty, game.active.sum() + 1)
+
+
+def leave_one_out(game: BaseGame) -> Estimate:
+    """What is lost without each client: v(N) − v(N∖i). It takes n + 1 evaluations."""
+    ends = game.extremes(solo=False)
+    return finish(game, ends.full - ends.rest, game.active.sum() + 1)
+
+
+def duo_shapley(game: BaseGame, *, tau: Any = 1.0, alpha: Any = None) -> Estimate:
+    """DuoShapley: α·Solo + (1 − α)·LOO, from 2n + 2 evaluations.
+
+    α is the clients' mean of clip(cos(Δ_i, Δ)/τ, 0, 1), so agreeing updates favour Solo. The
+    result ranks clients, but is not on the Shapley scale: it does not sum to v(N) − v(∅).
+
+    Args:
+        game: A `RoundGame` or an `OutputGame`; any game if `alpha` is given.
+        tau: The cosine at which a client counts as fully aligned.
+        alpha: A fixed α from 0 to 1, in place of the adaptive one.
+
+    Returns:
+        An estimate whose `info` has `alpha`, `solo` and `loo`.
+    """
+    check_range("tau", tau, 0, open_low=True)
+    if alpha is None:
+        mixture = require_mixture(game, "duo_shapley", "give a fixed alpha=")
+        alpha = _adaptive_alpha(mixture.cosines(), game.active, tau)
+    else:
+        check_range("alpha", alpha, 0, 1)
+    values, evaluations, info = _blend(game.extremes(), game.active, alpha)
+    return finish(game, values, evaluations, info=info)
+
+
+@jax.jit
+def _adaptive_alpha(cosines: Array, active: Array, tau: Any) -> Array:
+    return trees.ratio(jnp.where(active, jnp.clip(cosines / tau, 0, 1), 0).sum(), active.sum())
+
+
+@jax.jit
+def _blend(ends: Any, active: Array, alpha: Any) -> tuple[Array, Array, dict[str, Array]]:
+    alone = jnp.where(active, ends.solo - ends.empty, 0)
+    missed = jnp.where(active, ends.full - ends.rest, 0)
+    info = {"alpha": jnp.asarray(alpha, float), "solo": alone, "loo": missed}
+    return alpha * alone + (1 - alpha) * missed, 2 * active.sum() + 2, info

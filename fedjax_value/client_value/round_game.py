@@ -1,0 +1,208 @@
+"""The game of one federated round, and the one coalition evaluator."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
+
+from fedjax_value.client_value.games import (
+    Extremes,
+    MixtureGame,
+    OutputGame,
+    checked_sizes,
+    scored,
+    split_extremes,
+)
+from fedjax_value.core import trees
+from fedjax_value.core.batching import batched_map, map_rows
+from fedjax_value.core.checks import InputError, check_samples, is_concrete
+from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.metrics import Metric, accuracy, check_labels
+from fedjax_value.core.model import Apply, Model, as_model
+from fedjax_value.core.records import STATIC, assign, pytree
+from fedjax_value.core.round import included
+from fedjax_value.core.trees import PyTree
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class RoundGame(MixtureGame):
+    """v(S) = metric of w + Σ_{i∈S} (n_i / Σ_{j∈S} n_j)·Δ_i on the validation set; v(∅) is w's.
+
+    It is an `OutputGame`, and can be built and used under `jit`, `vmap` and `scan`. A client whose
+    size is 0, or whose update is not finite, is excluded.
+
+    Attributes:
+        apply: `apply(params, x) -> outputs`, or an `fv.Model`.
+        params: The global model w. Leaves that are not floats are carried over unchanged.
+        updates: Like `params`, with a leading client axis: local model minus global model.
+            The game keeps the float leaves, with zeros for excluded clients.
+        sizes: Each client's number of samples.
+        validation: `(x_val, y_val)`.
+        metric: `metric(outputs, y) -> scalar` over the whole validation set. Higher is better.
+        execution: How the coalitions are mapped.
+    """
+
+    apply: Model | Apply = dataclasses.field(metadata=STATIC)
+    params: PyTree
+    updates: PyTree
+    sizes: Array
+    validation: tuple[PyTree, PyTree]
+    _: dataclasses.KW_ONLY
+    metric: Metric = dataclasses.field(default=accuracy, metadata=STATIC)
+    execution: Execution = dataclasses.field(default=AUTO, metadata=STATIC)
+    _active: Array = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.validation, tuple | list) or len(self.validation) != 2:
+            raise InputError("the validation set must be a pair (x_val, y_val)")
+        check_samples("the validation set", *self.validation)
+        sizes, params = checked_sizes(self.sizes), trees.as_arrays(self.params)
+        _check_updates(params, self.updates, len(sizes))
+        self.execution.require(
+            len(sizes) * trees.num_bytes(params),
+            f"a stack of {len(sizes)} updates",
+            "value fewer clients at a time",
+        )
+        assign(
+            self,
+            apply=as_model(self.apply),
+            params=params,
+            updates=trees.as_arrays(trees.floats(params, self.updates)),
+            sizes=sizes,
+            validation=tuple(trees.as_arrays(self.validation)),
+        )
+        check_labels(self.metric, self.model, params, *self.validation)
+        active = included(params, self.updates, sizes)
+        assign(self, _active=active)
+        if not (is_concrete(active) and np.all(active)):
+            assign(self, updates=jax.jit(trees.keep_rows)(active, self.updates))
+
+    @property
+    def model(self) -> Model:
+        """`apply`, as an `fv.Model`."""
+        return as_model(self.apply)
+
+    @property
+    def y_val(self) -> PyTree:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The validation labels."""
+        return self.validation[1]
+
+    @property
+    def active(self) -> Bool[Array, " n"]:
+        return self._active
+
+    @property
+    @jax.jit
+    def gram(self) -> Float[Array, "n n"]:
+        """The dot products of the updates' trainable parts."""
+        return trees.gram(self._directions())
+
+    def outputs(self, weights: Float[Array, "c n"]) -> PyTree:
+        """The validation outputs of each model w + Σ weight_i·Δ_i."""
+        mix = Partial(trees.mix, stack=self.updates)
+        return self._run(mix, jnp.asarray(weights, float), None, keep=True)[1]
+
+    def evaluate(self, masks: Array, needed: Array | None = None) -> Float[Array, " c"]:
+        return self._run(Partial(RoundGame._mix, self), masks, needed, keep=False)
+
+    def observe(self, masks: Array, needed: Array | None = None) -> tuple[Array, PyTree]:
+        return self._run(Partial(RoundGame._mix, self), masks, needed, keep=True)
+
+    def extremes(self, *, solo: bool = True, rest: bool = True) -> Extremes:
+        results = self._run(*self._extreme_recipes(solo, rest), keep=False)
+        return split_extremes(results, solo, rest)
+
+    def observe_extremes(self) -> Extremes:
+        return split_extremes(self._run(*self._extreme_recipes(True, True), keep=True), True, True)
+
+    @jax.jit
+    def cosines(self) -> Float[Array, " n"]:
+        directions = self._directions()
+        return trees.cosines(directions, trees.mix(self.weights(self.active), directions))
+
+    @jax.jit
+    def inner_products(self) -> Float[Array, "n n"]:
+        directions = self._directions()
+        largest = jnp.minimum(trees.row_maxima(directions).max(), 1e37)
+        return trees.gram(jax.tree.map(lambda d: trees.ratio(trees.widen(d), largest), directions))
+
+    def _directions(self) -> PyTree:
+        return self.model.trainable_part(self.params, self.updates)
+
+    def _run(self, build: Callable, recipes: PyTree, needed: Array | None, keep: bool) -> PyTree:
+        """Score the model w + Δ for each recipe. `build` turns a chunk of recipes into their Δ."""
+        score = Partial(RoundGame._observation if keep else RoundGame._value, self)
+        return batched_map(score, recipes, self.execution, prepare=build, cost=needed)
+
+    def _observation(self, delta: PyTree) -> tuple[Array, PyTree]:
+        forward = self.execution.tuned(self.model.apply, differentiated=False)
+        model = functools.partial(forward, trees.shift(self.params, delta))
+        outputs = map_rows(model, self.validation[0], self.execution)
+        return scored(self.metric, True, self.y_val, outputs)
+
+    def _value(self, delta: PyTree) -> Array:
+        return self._observation(delta)[0]
+
+    def _mix(self, masks: Array) -> PyTree:
+        return trees.mix(self.weights(masks), self.updates)
+
+    def _extreme_recipes(self, solo: bool, rest: bool) -> tuple[Callable, PyTree, Array]:
+        totals, recipes, needed = _from_one_total(self, solo, rest)
+        return Partial(_combine, self.updates, totals), recipes, needed
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _from_one_total(game: RoundGame, solo: bool, rest: bool) -> tuple[PyTree, PyTree, Array]:
+    """Write each extreme coalition as one update and one total, so the cost is linear in n.
+
+    Taking a dominant term back out of a total would leave only rounding error. So the total is
+    kept in two parts, the largest term and all the others, and the largest is never subtracted.
+    A recipe is a client, and the factors on its update, on the others and on the largest.
+    """
+    count, shares = game.num_players, game.weights(game.active)
+    is_top = jnp.arange(count) == jnp.argmax(shares * trees.row_maxima(game.updates))
+    totals = trees.mix(jnp.where(jnp.stack([~is_top, is_top]), shares, 0), game.updates)
+
+    zeros, ones = jnp.zeros(count), jnp.ones(count)
+    blocks = [jnp.zeros((1, 3)), jnp.stack([ones, zeros, zeros], 1)] * solo
+    if rest:
+        before, after = (jax.lax.cumsum(shares, reverse=back) for back in (False, True))
+        remaining = jnp.append(0, before[:-1]) + jnp.append(after[1:], 0)
+        factors = jnp.stack([jnp.where(is_top, 0, -shares), ones, ~is_top], 1)
+        blocks += [jnp.array([[0.0, 1, 1]]), trees.ratio(factors, remaining[:, None])]
+    clients = jnp.tile(jnp.append(0, jnp.arange(count)), solo + rest)
+    needed = jnp.tile(jnp.append(True, game.active), solo + rest)
+    return totals, (clients, jnp.concatenate(blocks)), needed
+
+
+def _combine(updates: PyTree, totals: PyTree, recipes: tuple[Array, Array]) -> PyTree:
+    clients, factors = recipes
+
+    def delta(update: Array, total: Array) -> Array:
+        own, others, top = (trees.along_rows(factor, update) for factor in factors.T)
+        return own * update[clients] + others * total[0] + top * total[1]
+
+    return jax.tree.map(delta, updates, totals)
+
+
+OutputGame.register(RoundGame)
+
+
+def _check_updates(params: PyTree, updates: PyTree, count: int) -> None:
+    given = dict(jax.tree.leaves_with_path(updates))
+    expected = dict(jax.tree.leaves_with_path(params))
+    if not any(map(trees.is_float, expected.values())):
+        raise InputError("params has no float leaf")
+    for path in given.keys() - expected.keys():
+        raise InputError(f"updates{jax.tree_util.keystr(path)} is not a leaf of params")
+    for path, leaf in expected.items():
+        name, shape = f"updates{jax.tree_util.keystr(path)}", (count, *leaf.shape)
+        if trees.is_float(leaf) and (path not in given or np.shape(given[path]) != shape):
+            found = f"has shape {np.shape(given[path])}" if path in given else "is missing"
+            raise InputError(f"{name} {found}, but {count} clients need shape {shape}")

@@ -1,0 +1,116 @@
+"""A data set, split over clients, with a model: where every experiment starts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jaxtyping import Array
+
+from fedjax_value import models
+from fedjax_value.core.batching import map_rows
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.execution import AUTO
+from fedjax_value.core.metrics import accuracy
+from fedjax_value.core.model import Apply
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.data.partitions import generator
+from fedjax_value.data.sources import Dataset
+
+MODELS: dict[str, Callable[[int], nn.Module]] = {
+    "mlp": models.MLP,
+    "narrow-mlp": functools.partial(models.MLP, hidden=(32, 32)),
+    "cnn": models.duo_cnn,
+    "small-cnn": models.ripple_cnn,
+}
+
+VALIDATION_SHARE = 0.2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Federation:
+    """Everything that a run needs besides its method.
+
+    Attributes:
+        rows: For each of the clients' samples, its row in the data set's training split.
+        validation: A random fifth of the test split, on which values are taken.
+        test: The rest of it, on which accuracy is reported.
+        key: The key for training.
+    """
+
+    dataset: Dataset
+    apply: Apply
+    params: PyTree
+    clients: Clients
+    rows: np.ndarray
+    validation: tuple[Array, Array]
+    test: tuple[Array, Array]
+    key: Array
+
+    def test_accuracy(self, params: PyTree) -> float:
+        """The accuracy of a model on the rows that valuation never sees."""
+        return float(_accuracy(self.apply, params, *self.test))
+
+    def class_counts(self) -> np.ndarray:
+        """How many samples of each class each client holds."""
+        counts = np.zeros((len(self.clients), self.dataset.num_classes), int)
+        np.add.at(counts, (np.asarray(self.clients.owners), np.asarray(self.clients.y)), 1)
+        return counts
+
+    def describe(self) -> str:
+        """Which data this is, in a line."""
+        return (
+            f"Data: {self.dataset.name} ({self.clients.num_samples:,} training, "
+            f"{len(self.validation[1]):,} validation and {len(self.test[1]):,} test samples)"
+        )
+
+
+def federate(
+    dataset: Dataset,
+    model: str,
+    partition: Callable[[Array, np.ndarray], Sequence[np.ndarray]],
+    seed: int,
+    *,
+    empty_clients: int = 0,
+    validation_rows: int | None = None,
+) -> Federation:
+    """Split `dataset` by `partition(key, labels)`, and initialise one of `MODELS`.
+
+    `empty_clients` are added after the others, for those who send updates without any data.
+    """
+    split_key, holdout_key, model_key, key = jax.random.split(jax.random.key(seed), 4)
+    parts = [*partition(split_key, dataset.y_train), *[np.zeros(0, int)] * empty_clients]
+    clients = Clients.from_arrays(
+        (dataset.scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts
+    )
+    order = generator(holdout_key).permutation(len(dataset.y_test))
+    cut = int(VALIDATION_SHARE * len(order))
+    if cut == 0:
+        raise InputError(
+            f"{dataset.name}: a fifth of its {len(order)} test samples leaves no validation rows"
+        )
+    validation, test = (
+        (jnp.asarray(dataset.scale(dataset.x_test[rows])), jnp.asarray(dataset.y_test[rows]))
+        for rows in (order[:cut][:validation_rows], order[cut:])
+    )
+    init, apply = _network(model, dataset.num_classes)
+    params = init(model_key, validation[0][:1])
+    return Federation(dataset, apply, params, clients, np.concatenate(parts), validation, test, key)
+
+
+@functools.cache
+def _network(model: str, num_classes: int) -> tuple[Any, Apply]:
+    """One instance for each kind, so that later runs find its programs compiled."""
+    network = MODELS[model](num_classes)
+    return jax.jit(network.init), network.apply
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _accuracy(apply: Apply, params: PyTree, x: Array, y: Array) -> Array:
+    forward = AUTO.tuned(apply, differentiated=False)
+    return accuracy(map_rows(functools.partial(forward, params), x), y)

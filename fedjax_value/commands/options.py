@@ -1,0 +1,46 @@
+"""Flags and presets."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedjax_value.core.checks import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of every command."""
+
+    preset: str = "quick"
+    """quick or paper. It fills in each flag that is not given."""
+    data: str | None = None
+    """A tensorflow-datasets name, or a path to IDX files, an .npz, class folders or CIFAR
+    batches. The quick preset's default is the Fashion-MNIST subset inside the package."""
+    out: Path | None = None
+    """The folder for the results. The default is a new one under runs/."""
+    overwrite: bool = False
+    """Replace the run that --out holds."""
+
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+def with_preset(options: O, presets: Mapping[str, Mapping[str, Any]]) -> O:
+    """Fill each flag that is None from the chosen preset."""
+    check_choice("--preset", options.preset, presets)
+    preset = presets[options.preset]
+    missing = {name: value for name, value in preset.items() if getattr(options, name) is None}
+    return dataclasses.replace(options, **missing)
+
+
+def check_choice(flag: str, value: Any, choices: Collection[str]) -> None:
+    """Raise unless `value` is one of `choices`."""
+    if value not in choices:
+        raise InputError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_seed(seed: int) -> None:
+    """Raise for a seed that JAX would cut to 32 bits, and so confuse with another."""
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")

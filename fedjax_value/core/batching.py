@@ -1,0 +1,192 @@
+"""The one batched map. Clients, coalitions and samples all go through it."""
+
+import functools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import is_concrete
+from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.trees import PyTree
+
+# A chunk may take this part of the memory budget. The rest is for data and stacks of updates.
+_CHUNK_SHARE = 1 / 8
+# On a CPU, work is cut up for the cache instead: these are the most items and bytes at a time.
+_CPU_CHUNK = 32
+_CPU_BYTES = 24 * 2**20
+
+
+def batched_map(
+    fn: Callable[[Any], Any],
+    xs: PyTree,
+    execution: Execution = AUTO,
+    *,
+    prepare: Callable[[Any], Any] | None = None,
+    cost: Array | None = None,
+) -> PyTree:
+    """Stack `fn` of each member of `prepare(xs)`, holding only one chunk's work at a time.
+
+    Outside `jit`, pass functions as `jax.tree_util.Partial`s of module-level ones: their arguments
+    are then traced, and one compiled program serves every call.
+
+    Args:
+        fn: A pure function of one item.
+        xs: A stack of items.
+        execution: The mode and the chunk size.
+        prepare: Turns a chunk of `xs` into a chunk of items. It is batched in every mode, which
+            suits a step that is one matrix product, such as building coalitions' models.
+        cost: Each item's relative cost. Items of cost 0 are skipped and give zeros. The rest are
+            grouped by cost, since a vmapped loop runs as long as its longest member.
+    """
+    functions = [f if isinstance(f, Partial) else Partial(f) for f in (fn, prepare or _same)]
+    workers = min(execution.num_workers, trees.length(xs))
+    if workers > 1 and is_concrete(functions, xs, cost):
+        # XLA runs a program's loops one after another, and spreads only large operations over the
+        # cores. Programs that are called from different threads do run side by side.
+        hands, places = _deal(xs, cost, workers)
+        first = *functions, *hands[0], execution
+        closed_over = jax.make_jaxpr(_map, static_argnums=4)(*first).consts
+        if is_concrete(places, closed_over):
+            # Compiled here, because JAX's settings are local to the calling thread.
+            program = _map.lower(*first).compile()
+            with ThreadPoolExecutor(workers) as pool:
+                parts = pool.map(lambda h: jax.block_until_ready(program(*functions, *h)), hands)
+                return _gather(list(parts), places)
+    return _map(*functions, xs, cost, execution)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _map(
+    fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None, execution: Execution
+) -> PyTree:
+    count = trees.length(xs)
+    one = jax.jit(lambda item: fn(item))  # Traced once, however often it is inspected below.
+    item = _member(jax.eval_shape(lambda chunk: prepare(chunk), _stacked(_member(xs), 1)))
+    result = jax.eval_shape(one, item)
+    if count == 0:
+        return _zeros(_stacked(result, 0))
+
+    def run(chunk: PyTree, wanted: Array) -> PyTree:
+        items = prepare(chunk)
+        if not execution.on_cpu:
+            results = jax.vmap(one)(items)
+            return results if cost is None else trees.keep_rows(wanted, results)
+        return jax.lax.map(
+            lambda pair: jax.lax.cond(pair[1], one, lambda _: _zeros(result), pair[0]),
+            (items, wanted),
+        )
+
+    size = _even(count, execution.chunk or _chunk_size(one, item, execution))
+    wanted = jnp.ones(count, bool) if cost is None else cost > 0
+    if size == count:
+        return run(xs, wanted)
+    # Indices past the end fill the last chunk. They read the last item, and write nothing.
+    order = jnp.pad(_by_cost(cost, count), (0, -count % size), constant_values=count)
+
+    def fill(results: PyTree, index: Array) -> tuple[PyTree, None]:
+        source = jnp.minimum(index, count - 1)
+        live = wanted[source] & (index < count)
+        part = jax.lax.cond(
+            live.any(),
+            lambda: run(trees.take(xs, source), live),
+            lambda: _zeros(_stacked(result, size)),
+        )
+        return jax.tree.map(lambda r, p: r.at[index].set(p, mode="drop"), results, part), None
+
+    return jax.lax.scan(fill, _zeros(_stacked(result, count)), order.reshape(-1, size))[0]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _deal(xs: PyTree, cost: Array | None, workers: int) -> tuple[list[Any], Array]:
+    """Equally long hands of (items, costs), and each item's place in their concatenation."""
+    count = trees.length(xs)
+    order = jnp.pad(_by_cost(cost, count), (0, -count % workers), constant_values=count)
+    # Dealing back and forth, from the dearest item down, evens out the hands' costs.
+    order = order.reshape(-1, workers)
+    order = order.at[1::2].set(order[1::2, ::-1]).T
+    costs = jnp.append(jnp.ones(count) if cost is None else cost, 0)
+    hands = [(trees.take(xs, jnp.minimum(hand, count - 1)), costs[hand]) for hand in order]
+    return hands, jnp.argsort(order.ravel())[:count]
+
+
+@jax.jit
+def _gather(parts: list[PyTree], places: Array) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[places], *parts)
+
+
+def _by_cost(cost: Array | None, count: int) -> Array:
+    return jnp.arange(count) if cost is None else jnp.argsort(-cost.astype(jnp.float32))
+
+
+def _same(chunk: PyTree) -> PyTree:
+    return chunk
+
+
+def map_rows(fn: Callable[[Any], Any], x: PyTree, execution: Execution = AUTO) -> PyTree:
+    """`fn(x)` for a function that treats each row by itself, computed a slice at a time."""
+    count = trees.length(x)
+    size = _even(count, execution.rows or _slice_size(fn, x, execution))
+    if size == count:
+        return fn(x)
+
+    def split(leaf: Array) -> Array:
+        padding = [(0, -count % size)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode="edge").reshape(-1, size, *leaf.shape[1:])
+
+    parts = jax.lax.map(fn, jax.tree.map(split, x))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)
+
+
+def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
+    """A generous estimate of the memory that `fn` takes: every intermediate, none reused."""
+
+    def total(jaxpr: Jaxpr) -> int:
+        size = 0
+        for equation in jaxpr.eqns:
+            inner = [total(sub) for sub in jaxprs_in_params(equation.params)]
+            made = [var.aval for var in equation.outvars if hasattr(var.aval, "shape")]
+            size += max([*inner, trees.num_bytes(made)])
+        return size
+
+    return total(jax.make_jaxpr(fn)(argument).jaxpr) + trees.num_bytes(argument)
+
+
+def _chunk_size(fn: Callable[[Any], Any], item: PyTree, execution: Execution) -> int:
+    allowed = execution.budget * _CHUNK_SHARE / execution.num_workers
+    if execution.on_cpu:  # Items run in turn, so only they and their results pile up.
+        held = trees.num_bytes((item, jax.eval_shape(fn, item)))
+        return min(_CPU_CHUNK, int(min(allowed, _CPU_BYTES) // max(held, 1)))
+    return int(allowed // max(working_bytes(fn, item), 1))
+
+
+def _slice_size(fn: Callable[[Any], Any], x: PyTree, execution: Execution) -> int:
+    one, two = (working_bytes(fn, _stacked(_member(x), rows)) for rows in (2, 3))
+    allowed = execution.budget * _CHUNK_SHARE / execution.num_workers
+    if execution.on_cpu:
+        allowed = min(allowed, _CPU_BYTES)
+    return int(allowed // max(two - one, 1))
+
+
+def _even(count: int, most: int) -> int:
+    """The chunk size, up to `most`, that leaves the least padding in the fewest chunks."""
+    return math.ceil(count / math.ceil(count / max(most, 1)))
+
+
+def _member(stack: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stack)
+
+
+def _stacked(item: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), item)
+
+
+def _zeros(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

@@ -1,0 +1,78 @@
+"""How work is laid out on a device."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+
+from fedjax_value.core.checks import InputError, check_count
+from fedjax_value.core.rewrite import for_cpu
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """How work is laid out. It changes time and memory; results change only by rounding.
+
+    Attributes:
+        mode: "vmap" runs a chunk of clients or coalitions at once, on native convolutions.
+            "cpu" runs them in turn on each worker, on convolutions rewritten for a CPU. "auto"
+            follows JAX's default backend.
+        chunk: Clients or coalitions at a time. None fits the chunk to the memory budget.
+        rows: Validation rows at a time. None fits them to the cache or to the budget.
+        memory: The budget in bytes. None is the device's memory.
+        workers: Threads in the CPU mode, outside `jit`. None is one for each core, up to 16.
+    """
+
+    mode: Literal["auto", "vmap", "cpu"] = "auto"
+    chunk: int | None = None
+    rows: int | None = None
+    memory: int | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("auto", "vmap", "cpu"):
+            raise InputError(f"mode must be 'auto', 'vmap' or 'cpu', not {self.mode!r}")
+        for name in ("chunk", "rows", "memory", "workers"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the CPU mode is in force."""
+        return self.mode == "cpu" or (self.mode == "auto" and jax.default_backend() == "cpu")
+
+    @property
+    def num_workers(self) -> int:
+        """How many threads share a map."""
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return (self.workers or min(cores, 16)) if self.on_cpu else 1
+
+    @property
+    def budget(self) -> int:
+        """The memory budget in bytes."""
+        if self.memory is not None:
+            return self.memory
+        if stats := jax.local_devices()[0].memory_stats():
+            return stats["bytes_limit"]
+        import psutil  # The CPU backend reports no memory statistics.
+
+        return psutil.virtual_memory().total
+
+    def require(self, size: int, what: str, advice: str) -> None:
+        """Refuse to go on if `what`, of `size` bytes, won't fit the budget."""
+        if size > self.budget:
+            raise InputError(
+                f"{what} would take {size / 1e9:.3g} GB, over the memory budget of "
+                f"{self.budget / 1e9:.3g} GB; {advice}"
+            )
+
+    def tuned(self, fn: Callable, *, differentiated: bool) -> Callable:
+        """`fn`, with the convolutions and pooling that are fastest in this mode."""
+        return for_cpu(fn, differentiated=differentiated) if self.on_cpu else fn
+
+
+AUTO = Execution()

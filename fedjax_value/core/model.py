@@ -1,0 +1,73 @@
+"""What the library needs to know about a model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.trees import PyTree
+
+Apply = Callable[[PyTree, Any], Any]
+TrainApply = Callable[[PyTree, Any, Array, Array], tuple[Any, PyTree]]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A model that behaves differently in training, as dropout and BatchNorm do.
+
+    Attributes:
+        apply: `apply(params, x) -> outputs`, for evaluation. A row's outputs must not depend on
+            the other rows, since the validation set is evaluated in pieces.
+        train_apply: `train_apply(params, x, key, mask) -> (outputs, params)`. `mask` marks the
+            real samples of a padded batch. The returned `params` carry new statistics; their
+            trainable leaves are ignored. None trains with `apply`.
+        trainable: Which leaves get gradients: a pytree of booleans that is a prefix of `params`,
+            such as `{"params": True, "batch_stats": False}`, or a function from `params` to one.
+            None means every float leaf. All float leaves are averaged, trainable or not.
+    """
+
+    apply: Apply
+    train_apply: TrainApply | None = None
+    trainable: Any = None
+
+    def _identity(self) -> tuple[Any, ...]:
+        flags, structure = jax.tree.flatten(self.trainable)
+        return self.apply, self.train_apply, tuple(flags), structure
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self._identity() == other._identity()
+
+    def trainable_part(self, params: PyTree, tree: PyTree = None) -> PyTree:
+        """`tree` (by default `params`), with None in place of each leaf that is not trained."""
+        part = trees.floats(params, params if tree is None else tree)
+        if self.trainable is None:
+            return part
+        flags = self.trainable(params) if callable(self.trainable) else self.trainable
+        return jax.tree.map(
+            lambda flag, branch: branch if flag else jax.tree.map(lambda _: None, branch),
+            flags,
+            part,
+        )
+
+    def train(self, params: PyTree, x: Any, key: Array, mask: Array) -> tuple[Any, PyTree]:
+        """The outputs in training mode, and `params` with its new statistics."""
+        if self.train_apply is None:
+            return self.apply(params, x), params
+        return self.train_apply(params, x, key, mask)
+
+
+def as_model(model: Model | Apply) -> Model:
+    """Accept a plain `apply` function wherever a `Model` is taken."""
+    if isinstance(model, Model):
+        return model
+    if not callable(model):
+        raise InputError(f"a model is apply(params, x) or an fv.Model, not {type(model).__name__}")
+    return Model(model)

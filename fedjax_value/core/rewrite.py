@@ -1,0 +1,68 @@
+"""Swap the convolutions and pooling inside any JAX function for forms that suit a CPU.
+
+Inside a loop, the gradient of `lax.conv` misses XLA's fast CPU kernel and runs some 60 times
+slower. Users' own models meet that too, so the cure works on the traced program, not on a layer.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+
+from fedjax_value.core import convolution, pooling
+
+
+def for_cpu(fn: Callable, *, differentiated: bool = True) -> Callable:
+    """Return a function equal to `fn` up to rounding, and faster on a CPU if it convolves.
+
+    `fv.fedavg` and `fv.RoundGame` do this themselves. Use it in a training loop of your own.
+    The result can be differentiated forwards, backwards and repeatedly.
+
+    Args:
+        fn: A function of pytrees of arrays.
+        differentiated: False picks the forms that are fastest when no gradient is taken.
+    """
+
+    def rewritten(*args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        outputs = jaxpr_as_fun(_rewrite(traced, differentiated))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return rewritten
+
+
+def _rewrite(value: Any, differentiated: bool) -> Any:
+    """Rewrite the programs in an equation's parameter. If none changes, return `value` itself."""
+    if isinstance(value, Jaxpr):
+        equations = [_rewrite_equation(equation, differentiated) for equation in value.eqns]
+        return value if _same(equations, value.eqns) else value.replace(eqns=equations)
+    if isinstance(value, ClosedJaxpr):
+        jaxpr = _rewrite(value.jaxpr, differentiated)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if type(value) is tuple:  # The branches of a cond.
+        members = tuple(_rewrite(member, differentiated) for member in value)
+        return value if _same(members, value) else members
+    return value
+
+
+def _rewrite_equation(equation: JaxprEqn, differentiated: bool) -> JaxprEqn:
+    operands: list[Any] = [var.aval for var in equation.invars]
+    form = None
+    if equation.primitive is jax.lax.conv_general_dilated_p:
+        form = convolution.choose(*operands, equation.params, differentiated)
+    elif equation.primitive is jax.lax.reduce_window_max_p:
+        form = pooling.choose(*operands, equation.params, differentiated)
+    if form is not None:
+        # Under `jit` the new form is a single equation, which can take the old one's variables.
+        call = jax.jit(functools.partial(form, **equation.params))
+        (replacement,) = jax.make_jaxpr(call)(*operands).eqns
+        return replacement.replace(invars=equation.invars, outvars=equation.outvars)
+    params = {name: _rewrite(value, differentiated) for name, value in equation.params.items()}
+    unchanged = _same(params.values(), equation.params.values())
+    return equation if unchanged else equation.replace(params=params)
+
+
+def _same(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))

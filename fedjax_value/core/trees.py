@@ -1,0 +1,133 @@
+"""Linear algebra on pytrees. A *stack* is a pytree whose leaves share a leading axis.
+
+Products ask for full precision, since GPUs otherwise round float32 operands to TF32.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+PyTree = Any
+FULL = jax.lax.Precision.HIGHEST
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf is averaged. Integers, booleans and random keys are carried over instead."""
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def widen(leaf: Any) -> Array:
+    """Cast to at least float32, so that sums of half-precision leaves keep their digits."""
+    return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    """JAX arrays of settled types: a Python scalar would change type, and recompile, in round 2."""
+
+    def convert(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+
+    return jax.tree.map(convert, tree)
+
+
+def floats(params: PyTree, tree: PyTree) -> PyTree:
+    """`tree`, with None wherever `params` has a leaf that is not a float."""
+    return jax.tree.map(lambda p, leaf: leaf if is_float(p) else None, params, tree)
+
+
+def overlay(tree: PyTree, part: PyTree) -> PyTree:
+    """`tree`, with the leaves that `part` has put in. `part` has None elsewhere."""
+    return jax.tree.map(lambda old, new: old if new is None else new, tree, part)
+
+
+def shift(params: PyTree, delta: PyTree) -> PyTree:
+    """`params + delta` on the float leaves, in the types of `params`. `delta` may hold None."""
+
+    def add(p: Any, d: Any) -> Any:
+        return p if d is None or not is_float(p) else (p + d).astype(jnp.result_type(p))
+
+    return jax.tree.map(add, params, delta)
+
+
+def take(stack: PyTree, index: Any) -> PyTree:
+    """Index every leaf's leading axis."""
+    return jax.tree.map(lambda leaf: leaf[index], stack)
+
+
+def length(stack: PyTree) -> int:
+    """The size of the leading axis."""
+    return jax.tree.leaves(stack)[0].shape[0]
+
+
+def num_bytes(tree: PyTree) -> int:
+    """The memory that a pytree of arrays, or of their shapes, takes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def along_rows(vector: Array, leaf: Array) -> Array:
+    """Reshape `vector` so that it broadcasts along the leading axis of `leaf`."""
+    return vector.reshape(vector.shape + (1,) * (leaf.ndim - vector.ndim))
+
+
+def rows(stack: PyTree) -> list[Float[Array, "n _"]]:
+    """Each leaf as a matrix, with a row for each member of the stack."""
+    return [widen(x).reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(stack)]
+
+
+def keep_rows(keep: Bool[Array, " n"], stack: PyTree) -> PyTree:
+    """Zero the other members. Multiplying by 0 would leave a NaN in place."""
+    return jax.tree.map(lambda x: jnp.where(along_rows(keep, x), x, jnp.zeros_like(x)), stack)
+
+
+def finite_rows(stack: PyTree) -> Bool[Array, " n"]:
+    """Which members hold only finite numbers."""
+    # x - x is 0 or NaN, and a CPU sums floats much faster than it reduces booleans.
+    return jnp.stack([(m - m).sum(1) for m in rows(stack)]).sum(0) == 0
+
+
+def row_maxima(stack: PyTree) -> Float[Array, " n"]:
+    """The largest magnitude in each member."""
+    return jnp.stack([jnp.abs(m).max(1, initial=0) for m in rows(stack)]).max(0)
+
+
+def mix(weights: Float[Array, "*c n"], stack: PyTree) -> PyTree:
+    """Weighted sums of the members: one matrix product a leaf."""
+    return jax.tree.map(lambda x: jnp.tensordot(weights, widen(x), 1, precision=FULL), stack)
+
+
+def gram(stack: PyTree) -> Float[Array, "n n"]:
+    """The dot product of every pair of members."""
+    return jnp.asarray(sum(jnp.matmul(m, m.T, precision=FULL) for m in rows(stack)))
+
+
+def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:
+    """Each member's cosine with `direction`, 0 for a zero vector, and finite at any scale."""
+
+    def rescaled(vectors: PyTree) -> tuple[list[Array], Array]:
+        # XLA divides by way of a reciprocal, which is flushed to 0 for a divisor above 8.5e37.
+        largest = row_maxima(vectors)
+        scale = jnp.where(largest > 0, jnp.minimum(largest, 1e37), 1)[:, None]
+        matrices = [m / scale for m in rows(vectors)]
+        return matrices, jnp.sqrt(sum((m * m).sum(1) for m in matrices))
+
+    members, norms = rescaled(stack)
+    target, norm = rescaled(jax.tree.map(lambda leaf: leaf[None], direction))
+    dots = sum((m * t).sum(1) for m, t in zip(members, target, strict=True))
+    return ratio(dots, norms * norm)
+
+
+def ratio(numerator: Any, denominator: Any) -> Array:
+    """`numerator / denominator` where the denominator is positive, and 0 elsewhere."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def shares(weights: Any) -> Array:
+    """Scale non-negative weights to sum to 1 along the last axis. All zeros stay zeros."""
+    weights = widen(weights)
+    return ratio(weights, weights.sum(-1, keepdims=True))

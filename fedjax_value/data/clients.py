@@ -1,0 +1,101 @@
+"""A federation's samples, stored once and flat."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError, check_samples
+from fedjax_value.core.ids import Id, Roster
+from fedjax_value.core.records import pytree
+from fedjax_value.core.trees import PyTree
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clients:
+    """n clients of any sizes. Client i owns rows `offsets[i]` to `offsets[i + 1]` of `x` and `y`.
+
+    Nothing is padded: under label skew the largest client is several times the mean.
+    """
+
+    x: PyTree
+    y: PyTree
+    offsets: Int[Array, " n+1"]
+    roster: Roster
+
+    @classmethod
+    def from_arrays(
+        cls, datasets: Iterable[tuple[Any, Any]], ids: Sequence[Id] | None = None
+    ) -> "Clients":
+        """Gather each client's `(x, y)`. Ids are distinct strings or integers; 0, 1, … if None."""
+        datasets = [(_arrays(x), _arrays(y)) for x, y in datasets]
+        roster = Roster.of(range(len(datasets)) if ids is None else ids)
+        names = roster.ids
+        if len(names) != len(datasets):
+            raise InputError(f"there are {len(datasets)} clients but {len(names)} ids")
+        sizes = [
+            check_samples(f"client {name!r}", x, y, allow_empty=True)
+            for name, (x, y) in zip(names, datasets, strict=True)
+        ]
+        filled = {name: d for name, d, size in zip(names, datasets, sizes, strict=True) if size}
+        if not filled:
+            raise InputError("every client is empty: at least one needs a sample")
+        _check_alike(filled)
+        x, y = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *filled.values())
+        return cls(x, y, jnp.asarray(np.cumsum([0, *sizes]), jnp.int32), roster)
+
+    def __len__(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    @property
+    def ids(self) -> tuple[Id, ...]:
+        """The clients' ids, in order. Not available under `jit`."""
+        return self.roster.ids
+
+    @property
+    def sizes(self) -> Int[Array, " n"]:
+        """Each client's number of samples."""
+        return jnp.diff(self.offsets)
+
+    @property
+    def num_samples(self) -> int:
+        """The number of samples over all clients."""
+        return trees.length(self.y)
+
+    @property
+    def owners(self) -> Int[Array, " samples"]:
+        """The position of each sample's client."""
+        return jnp.repeat(jnp.arange(len(self)), self.sizes, total_repeat_length=self.num_samples)
+
+    def positions(self, ids: Iterable[Id]) -> np.ndarray:
+        """Where `ids` stand: the form in which `fed.train` takes a cohort."""
+        return self.roster.positions(ids)
+
+    def subset(self, ids: Iterable[Id]) -> "Clients":
+        """The named clients, in the order given. Each trains as it did in the whole."""
+        positions, names = self.positions(ids), self.ids
+        data, offsets = jax.device_get(((self.x, self.y), self.offsets))
+        parts = [trees.take(data, slice(offsets[i], offsets[i + 1])) for i in positions]
+        return Clients.from_arrays(parts, [names[i] for i in positions])
+
+
+def _arrays(tree: Any) -> PyTree:
+    """NumPy leaves. A list is read as one array, so use tuples and dicts for several inputs."""
+    return jax.tree.map(np.asarray, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def _check_alike(datasets: dict[Id, tuple[Any, Any]]) -> None:
+    shapes = {name: jax.tree.map(lambda a: a.shape[1:], data) for name, data in datasets.items()}
+    first = next(iter(shapes))
+    for name, shape in shapes.items():
+        if shape != shapes[first]:
+            raise InputError(
+                f"a sample (x, y) of client {name!r} has shape {shape}, "
+                f"but one of client {first!r} has shape {shapes[first]}"
+            )

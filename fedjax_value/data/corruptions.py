@@ -1,0 +1,51 @@
+"""Ways for clients to do harm, for experiments."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fedjax_value.core import trees
+from fedjax_value.core.batching import batched_map
+from fedjax_value.core.checks import check_range
+from fedjax_value.core.ids import client_keys
+from fedjax_value.core.round import Round
+from fedjax_value.core.trees import PyTree
+
+Corrupt = Callable[[Round, Array], Round]
+
+
+def noisy_updates(noisy: Any, *, sigma: Any, size: Any = None) -> Corrupt:
+    """A `corrupt` function for `simulate`: the marked clients send N(0, sigma²) as their update.
+
+    Args:
+        noisy: A boolean for each client, in the order of `Clients`.
+        sigma: The standard deviation of every element.
+        size: How many samples they claim; None leaves their own. With a claimed size they need no
+            data, and cost no training.
+    """
+    check_range("sigma", sigma, 0)
+    return jax.tree_util.Partial(_send_noise, jnp.asarray(noisy, bool), sigma, size)
+
+
+@jax.jit
+def _send_noise(noisy: Array, sigma: Any, size: Any, round: Round, key: Array) -> Round:
+    marked = noisy[round.cohort] & (round.cohort >= 0)
+
+    def noise(update: PyTree, key: Array) -> PyTree:
+        leaves, structure = jax.tree.flatten(update)
+        keys = jax.random.split(key, len(leaves))
+        return structure.unflatten(
+            (sigma * jax.random.normal(k, leaf.shape)).astype(leaf.dtype)
+            for k, leaf in zip(keys, leaves, strict=True)
+        )
+
+    sent = batched_map(
+        lambda item: jax.lax.cond(item[0], noise, lambda update, _: update, *item[1:]),
+        (marked, trees.floats(round.params, round.updates), client_keys(key, round.codes)),
+    )
+    sizes = round.sizes if size is None else jnp.where(marked, size, round.sizes)
+    return dataclasses.replace(round, updates=trees.overlay(round.updates, sent), sizes=sizes)

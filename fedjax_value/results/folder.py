@@ -1,0 +1,84 @@
+"""A run's folder, and its `run.json`."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fedjax_value.core.checks import InputError
+
+FORMAT_VERSION = 1
+
+_LIBRARIES = ("fedjax-value", "jax", "jaxlib", "flax", "optax", "numpy")
+
+
+def check_free(out: Path | None, overwrite: bool) -> None:
+    """Refuse, before any work is done, a folder whose files a run could destroy."""
+    if out is None or not out.exists():
+        return
+    if not out.is_dir():
+        raise InputError(f"--out {out} is a file, not a folder")
+    held = [path for path in out.iterdir() if path.suffix in (".csv", ".png", ".json")]
+    if held and not overwrite:
+        what = "a run" if out / "run.json" in held else min(held).name
+        raise InputError(f"--out {out} already holds {what}; choose another or pass --overwrite")
+
+
+def choose(out: Path | None, name: str) -> Path:
+    """Create `out`, or by default a new folder under `runs/`."""
+    if out is None:
+        Path("runs").mkdir(exist_ok=True)
+        prefix = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}-"
+        out = Path(os.path.relpath(tempfile.mkdtemp(prefix=prefix, dir="runs")))
+        shutil.copymode("runs", out)
+    out.mkdir(parents=True, exist_ok=True)
+    return out
+
+
+@contextlib.contextmanager
+def staged(out: Path, overwrite: bool, record: dict[str, Any]) -> Iterator[Path]:
+    """A scratch folder, whose files move into `out` beside `run.json` if the block succeeds.
+
+    A failed run thus leaves an earlier one whole. `record` is read at the end, so the block can
+    add to it.
+    """
+    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
+    try:
+        yield scratch
+    except BaseException:
+        shutil.rmtree(scratch)
+        with contextlib.suppress(OSError):  # It stays if it holds anything.
+            out.rmdir()
+        raise
+    names = sorted(path.name for path in scratch.iterdir())
+    record = {"format_version": FORMAT_VERSION, **record, **environment(), "files": names}
+    text = json.dumps(record, indent=2, default=str)
+    (scratch / "run.json").write_text(text + "\n", encoding="utf-8")
+    if (out / "run.json").exists():
+        if not overwrite:
+            raise InputError(f"another run finished in {out} meanwhile; this one is in {scratch}")
+        earlier = json.loads((out / "run.json").read_text(encoding="utf-8")).get("files", [])
+        for path in out.iterdir():
+            if path.name in earlier:
+                path.unlink()
+    for name in [*names, "run.json"]:
+        (scratch / name).replace(out / name)
+    scratch.rmdir()
+
+
+def environment() -> dict[str, Any]:
+    """The versions and the device that a result came from."""
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "device": jax.devices()[0].device_kind,
+    }

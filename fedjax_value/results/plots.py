@@ -1,0 +1,85 @@
+"""Plots of a federation and of its clients' values."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+GOOD, BAD = "#0072B2", "#D55E00"  # Told apart with any kind of colour blindness.
+
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "text.parse_math": False,  # A class or a client may have a $ in its name.
+}
+
+
+@contextlib.contextmanager
+def canvas(
+    path: Path, title: str, rows: int = 1, columns: int = 1, size: Any = None, **options: Any
+) -> Iterator[Any]:
+    """Axes in the project's style, saved to `path` when the block ends."""
+    with mpl.rc_context(_STYLE):
+        figure = Figure(size or (max(8, 4.2 * columns), 0.8 + 3.2 * rows), layout="constrained")
+        figure.suptitle(title, wrap=True)
+        yield figure.subplots(rows, columns, **options)
+        figure.savefig(path, dpi=120)
+
+
+def values(
+    table: pd.DataFrame, path: Path, title: str, groups: Sequence[str] = ("honest", "noisy")
+) -> None:
+    """Each client's moving average and total, by rank. `table` is that of `values.csv`."""
+    with canvas(path, title, 2, sharex=True) as axes:
+        labels = {"value": "value (moving average)", "total": "total over all rounds"}
+        for ax, (column, label) in zip(axes, labels.items(), strict=True):
+            for flag, colour in enumerate((GOOD, BAD)):
+                part = table[(table["noisy"] == 1) == flag]
+                if len(part):
+                    ax.bar(part["rank"], part[column], color=colour, label=groups[flag])
+            ax.axhline(0, color="0.3", linewidth=0.8)
+            ax.set_ylabel(label)
+        axes[0].legend()
+        if len(table) <= 80:
+            axes[1].set_xticks(table["rank"], table["client"], rotation=90, fontsize=7)
+            axes[1].set_xlabel("client, from the most helpful to the least")
+        else:
+            axes[1].set_xlabel("rank")
+        for ax in axes:
+            ax.grid(False, axis="x")
+
+
+def by_round(table: pd.DataFrame, column: str, label: str, path: Path, title: str) -> None:
+    """One column of `rounds.csv` that lies between 0 and 1."""
+    with canvas(path, title) as ax:
+        ax.plot(table["round"], table[column], color=GOOD, marker="o" if len(table) < 30 else None)
+        ax.set(xlabel="round", ylabel=label, ylim=(-0.02, 1.02))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def partition(counts: np.ndarray, classes: Sequence[str], path: Path, title: str) -> None:
+    """A bubble for each client and class, whose area follows `counts[client, class]`."""
+    with canvas(path, title, size=(10, 4.5)) as ax:
+        clients, labels = np.nonzero(counts)
+        largest = np.clip(min(1100 / counts.shape[0], 260 / counts.shape[1]), 5, 30) ** 2
+        scale = largest / counts.max()
+        bubbles = ax.scatter(
+            clients, labels, counts[clients, labels] * scale, GOOD, alpha=0.6, linewidths=0
+        )
+        if len(classes) <= 25:
+            ax.set_yticks(range(len(classes)), classes)
+        ax.set(xlabel="client", ylabel="class", ylim=(-0.7, len(classes) - 0.3))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        marks = MaxNLocator(4, integer=True)
+        key = bubbles.legend_elements("sizes", marks, func=lambda area: area / scale, fmt="{x:.0f}")
+        ax.legend(*key, title="samples", loc="upper left", bbox_to_anchor=(1, 1), labelspacing=1.8)

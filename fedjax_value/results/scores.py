@@ -1,0 +1,40 @@
+"""Ways to judge values against a reference or against known labels."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def auc(values: Any, bad: Any) -> float:
+    """The chance that a good item outranks a bad one, a tie counting half. NaN without both."""
+    bad = np.asarray(bad, bool)
+    good, pairs = (~bad).sum(), (~bad).sum() * bad.sum()
+    return float((_ranks(values)[~bad].sum() - good * (good + 1) / 2) / pairs) if pairs else np.nan
+
+
+def spearman(values: Any, reference: Any) -> float:
+    """The correlation of the ranks. NaN if either side is constant."""
+    first, second = (ranks - ranks.mean() for ranks in map(_ranks, (values, reference)))
+    return _cosine(first, second)
+
+
+def relative_error(values: Any, reference: Any) -> float:
+    """‖values − reference‖ / ‖reference‖."""
+    values, reference = np.asarray(values, float), np.asarray(reference, float)
+    return float(np.linalg.norm(values - reference) / np.linalg.norm(reference))
+
+
+def cosine_distance(values: Any, reference: Any) -> float:
+    """1 − cosine after min-max scaling: DuoShapley's measure. NaN if either side is constant."""
+    first, second = (np.asarray(v, float) - np.min(v) for v in (values, reference))
+    return 1 - _cosine(first, second)
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    lengths = np.linalg.norm(first) * np.linalg.norm(second)
+    return float(first @ second / lengths) if lengths else np.nan
+
+
+def _ranks(values: Any) -> np.ndarray:
+    return pd.Series(np.asarray(values, float)).rank().to_numpy()

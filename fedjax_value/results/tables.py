@@ -1,0 +1,67 @@
+"""A run's results as tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedjax_value.core.ids import Id
+from fedjax_value.training.ledger import Ledger
+from fedjax_value.training.loop import Entry
+
+
+def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
+    """A row for each client. `noisy` is left empty where it is unknown."""
+    return pd.DataFrame(
+        {
+            "client": ledger.ids,
+            "samples": np.asarray(samples),
+            "noisy": None if noisy is None else np.asarray(noisy, int),
+            "value": np.asarray(ledger.average),
+            "total": np.asarray(ledger.total),
+            "rank": np.asarray(ledger.ranks),
+        }
+    )
+
+
+def rounds(entries: Sequence[Entry]) -> pd.DataFrame:
+    """A row for each round: its notes, its time, and each method's own numbers.
+
+    The first method's columns have plain names, such as `alpha`; the others' have a prefix.
+    """
+    rows = []
+    for number, entry in enumerate(entries):
+        row = {"round": number, **(entry.notes or {}), "seconds": entry.seconds}
+        for position, (method, estimate) in enumerate(entry.estimates.items()):
+            prefix = f"{method}_" if position else ""
+            numbers = {**estimate.info, "evaluations": estimate.evaluations}
+            row |= {prefix + k: np.asarray(v)[()] for k, v in numbers.items() if np.ndim(v) == 0}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def history(entries: Sequence[Entry], method: str, ids: Sequence[Id]) -> pd.DataFrame:
+    """A row for each client in each round in which `method` valued it."""
+    rows = [
+        (number, ids[position], value, error)
+        for number, entry in enumerate(entries)
+        if (estimate := entry.estimates.get(method))
+        for position, value, error, excluded in zip(
+            entry.cohort, estimate.values, estimate.stderr, estimate.excluded, strict=True
+        )
+        if not excluded
+    ]
+    return pd.DataFrame(rows, columns=["round", "client", "value", "stderr"])
+
+
+def write(table: pd.DataFrame, path: Path) -> None:
+    """Save as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if risky else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"])
+    table.assign(**{name: text[name].map(inert) for name in text}).to_csv(path, index=False)

@@ -1,0 +1,1 @@
+"""The local update, the FedAvg round and the host loop."""

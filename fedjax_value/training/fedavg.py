@@ -1,0 +1,222 @@
+"""Federated averaging (McMahan et al., 2017), as pure functions."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import Partial
+from jaxtyping import Array, Int
+
+from fedjax_value.core import trees
+from fedjax_value.core.batching import batched_map
+from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
+from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.ids import client_keys
+from fedjax_value.core.metrics import Loss, check_labels, cross_entropy
+from fedjax_value.core.model import Apply, Model, as_model
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.round import Round, included
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.training.local import LocalTraining, Task
+
+
+class Stream(enum.IntEnum):
+    """The uses of randomness in a round. Each has its own key, so none disturbs another."""
+
+    SELECT = 0
+    TRAIN = 1
+    CORRUPT = 2
+    VALUE = 3
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    """The server between rounds: the global model, the run's key and the next round's number."""
+
+    params: PyTree
+    key: Array
+    round: Int[Array, ""]
+
+    @jax.jit
+    def round_key(self, stream: Stream) -> Array:
+        """This round's key for one use."""
+        return jax.random.fold_in(jax.random.fold_in(self.key, self.round), stream)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class FedAvg:
+    """What `fv.fedavg` returns. Every method is pure, and works under `jit`, `vmap` and `scan`."""
+
+    local: LocalTraining
+    participation: float = dataclasses.field(metadata=STATIC)
+
+    def init(self, params: PyTree, key: Array) -> State:
+        """The state before round 0."""
+        params = trees.as_arrays(params)
+        if not jax.tree.leaves(self.local.model.trainable_part(params)):
+            raise InputError("params has no trainable float leaf")
+        return State(params, key, jnp.zeros((), jnp.int32))
+
+    def cohort_size(self, num_clients: int) -> int:
+        """How many of `num_clients` take part in a round."""
+        return max(1, round(self.participation * num_clients))
+
+    @jax.jit
+    def select(self, state: State, clients: Clients) -> Int[Array, " m"]:
+        """The positions of this round's cohort, drawn uniformly and in rising order."""
+        size = self.cohort_size(len(clients))
+        if size == len(clients):
+            return jnp.arange(size)
+        tickets = jax.vmap(jax.random.bits)(
+            client_keys(state.round_key(Stream.SELECT), clients.roster.codes)
+        )
+        return jnp.sort(jax.lax.top_k(tickets, size)[1])
+
+    @jax.jit
+    def tasks(self, state: State, clients: Clients, cohort: Array) -> Task:
+        """What each member of `cohort` trains on in this round, stacked."""
+        codes = clients.roster.codes[cohort]
+        keys = client_keys(state.round_key(Stream.TRAIN), codes)
+        shuffle, dropout = jax.vmap(jax.random.split, out_axes=1)(keys)
+        present = (cohort >= 0) & (cohort < len(clients))
+        start = jnp.where(present, clients.offsets[cohort], 0)
+        size = jnp.where(present, clients.offsets[cohort + 1] - start, 0)
+        seeds = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(shuffle)
+        return Task(codes, start, size, seeds, dropout)
+
+    def check(self, params: PyTree, clients: Clients, sample_weights: Any = None) -> None:
+        """Raise if the labels don't suit the model, or the weights don't suit the samples."""
+        check_labels(self.local.loss, self.local.model, params, clients.x, clients.y)
+        if sample_weights is not None:
+            if np.shape(sample_weights) != (clients.num_samples,):
+                raise InputError(
+                    f"sample_weights has shape {np.shape(sample_weights)}, "
+                    f"but the clients hold {clients.num_samples} samples"
+                )
+            check_range("sample_weights", sample_weights, 0)
+
+    def train(
+        self, state: State, clients: Clients, cohort: Any = None, *, sample_weights: Any = None
+    ) -> Round:
+        """Train each member of a cohort from the global model.
+
+        Args:
+            state: From `init` or `aggregate`.
+            clients: The federation.
+            cohort: Positions in `clients` (see `clients.positions`), with -1 for an empty slot.
+                None draws them by `participation`.
+            sample_weights: A weight for each sample's loss, in the order of the clients' samples.
+        """
+        self.check(state.params, clients, sample_weights)
+        cohort = self.select(state, clients) if cohort is None else _positions(cohort, clients)
+        weights = None if sample_weights is None else jnp.asarray(sample_weights, float)
+        return self.train_unchecked(state, clients, cohort, weights)
+
+    def train_unchecked(
+        self, state: State, clients: Clients, cohort: Array, sample_weights: Array | None
+    ) -> Round:
+        """`train` without its checks, which read every label, for loops that call `check` once."""
+        params = state.params
+        self.local.execution.require(
+            len(cohort) * trees.num_bytes(params),
+            f"a stack of {len(cohort)} updates",
+            "lower the participation or use a smaller model",
+        )
+
+        tasks = self.tasks(state, clients, cohort)
+        update = Partial(LocalTraining.update, self.local, params, clients, sample_weights)
+        updates = batched_map(update, tasks, self.local.execution, cost=tasks.size)
+        return Round(params, cohort, updates, tasks.size, state.round, tasks.code)
+
+    def aggregate(
+        self, state: State, round: Round, weights: Any = None, *, scale: Any = 1.0
+    ) -> State:
+        """Add the weighted mean of the updates, times `scale`, to the global model.
+
+        `weights` are relative, one for each member of the cohort; None means the sizes. Excluded
+        clients get none. If no weight is left, the model stays as it is.
+        """
+        if weights is not None:
+            if np.shape(weights) != round.sizes.shape:
+                raise InputError(
+                    f"weights has shape {np.shape(weights)}, "
+                    f"but the cohort has {len(round.sizes)} clients"
+                )
+            check_range("weights", weights, 0)
+        return _aggregate(
+            state, round, jnp.asarray(round.sizes if weights is None else weights), scale
+        )
+
+    def step(
+        self, state: State, clients: Clients, cohort: Any = None, *, sample_weights: Any = None
+    ) -> tuple[State, Round]:
+        """`train`, then `aggregate`."""
+        round = self.train(state, clients, cohort, sample_weights=sample_weights)
+        return self.aggregate(state, round), round
+
+
+def fedavg(
+    apply: Model | Apply,
+    *,
+    learning_rate: Any = 0.01,
+    batch_size: int = 10,
+    local_epochs: int = 5,
+    loss: Loss = cross_entropy,
+    optimizer: optax.GradientTransformation | None = None,
+    participation: float = 1.0,
+    execution: Execution = AUTO,
+) -> FedAvg:
+    """Federated averaging: w ← w + Σ (n_i / Σ n_j) Δ_i over each round's cohort.
+
+    A client's shuffles and dropout depend on the key, the round and its id alone.
+
+    Args:
+        apply: `apply(params, x) -> outputs`, or an `fv.Model`.
+        learning_rate: The rate of plain SGD. Unused when `optimizer` is given.
+        batch_size: Samples a step. A short last batch is kept.
+        local_epochs: Passes over a client's samples in each round.
+        loss: `loss(outputs, y)`, one number a sample.
+        optimizer: Any Optax transformation, started afresh in each round. None is plain SGD.
+        participation: The share of the clients that is drawn for each round.
+        execution: How the clients are mapped.
+    """
+    check_range("learning_rate", learning_rate, 0)
+    check_range("participation", participation, 0, 1, open_low=True)
+    local = LocalTraining(
+        learning_rate,
+        as_model(apply),
+        check_count("batch_size", batch_size),
+        check_count("local_epochs", local_epochs),
+        loss,
+        optimizer,
+        execution,
+    )
+    return FedAvg(local, float(participation))
+
+
+@jax.jit
+def _aggregate(state: State, round: Round, weights: Array, scale: Any) -> State:
+    keep = included(round.params, round.updates, round.sizes)
+    updates = trees.keep_rows(keep, trees.floats(round.params, round.updates))
+    delta = trees.mix(scale * trees.shares(jnp.where(keep, weights, 0)), updates)
+    return State(trees.shift(state.params, delta), state.key, state.round + 1)
+
+
+def _positions(cohort: Any, clients: Clients) -> Array:
+    advice = "pass clients.positions(ids) to choose by id, or np.flatnonzero(mask) for a mask"
+    cohort = np.asarray(cohort) if is_concrete(cohort) else jnp.asarray(cohort)
+    if cohort.ndim != 1 or cohort.size == 0 or cohort.dtype.kind not in "iu":
+        raise InputError(f"cohort must list the positions of one or more clients; {advice}")
+    if is_concrete(cohort):
+        if cohort.min() < -1 or cohort.max() >= len(clients):
+            raise InputError(f"cohort has a position outside 0 to {len(clients) - 1}; {advice}")
+        if len(np.unique(cohort[cohort >= 0])) < (cohort >= 0).sum():
+            raise InputError("cohort names a client twice")
+    return jnp.asarray(cohort, jnp.int32)

@@ -1,0 +1,153 @@
+"""One client's training, as a pure function."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.execution import Execution
+from fedjax_value.core.metrics import Loss
+from fedjax_value.core.model import Model
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.training.shuffle import shuffled
+
+Progress = tuple[PyTree, optax.OptState]
+"""A local model and its optimiser's state."""
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """One client's part in one round: its id's hash, its rows, its shuffle's seed and its dropout key."""
+
+    code: Array
+    start: Int[Array, ""]
+    size: Int[Array, ""]
+    seed: Array
+    key: Array
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """One step's samples. A short batch is filled with the client's others, and `mask` says so."""
+
+    x: PyTree
+    y: PyTree
+    rows: Int[Array, " b"]
+    mask: Bool[Array, " b"]
+    weights: Float[Array, " b"]
+    key: Array
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class LocalTraining:
+    """Mini-batch training on one client. `fv.fedavg` describes the fields."""
+
+    learning_rate: Any
+    model: Model = dataclasses.field(metadata=STATIC)
+    batch_size: int = dataclasses.field(metadata=STATIC)
+    epochs: int = dataclasses.field(metadata=STATIC)
+    loss: Loss = dataclasses.field(metadata=STATIC)
+    optimizer: optax.GradientTransformation | None = dataclasses.field(metadata=STATIC)
+    execution: Execution = dataclasses.field(metadata=STATIC)
+
+    def steps(self, size: Any) -> Any:
+        """How many steps a client of this size takes in a round."""
+        return self.epochs * -(-size // self.batch_size)
+
+    def batch(self, clients: Clients, task: Task, step: Array, weights: Array | None) -> Batch:
+        """The samples of one step, in an order that is drawn afresh for each epoch."""
+        size = jnp.maximum(task.size, 1)
+        epoch, number = jnp.divmod(step, -(-size // self.batch_size))
+        positions = number * self.batch_size + jnp.arange(self.batch_size)
+        mask = positions < task.size
+        positions = jnp.minimum(positions, size - 1)
+        rows = task.start + shuffled(positions, size, task.seed, epoch, not self.execution.on_cpu)
+        x, y = trees.take((clients.x, clients.y), rows)
+        scale = jnp.ones(self.batch_size) if weights is None else weights[rows]
+        return Batch(x, y, rows, mask, scale, jax.random.fold_in(task.key, step))
+
+    def losses(self, trainable: PyTree, params: PyTree, batch: Batch) -> tuple[Array, PyTree]:
+        """Each sample's unweighted part of the step's objective, and the new statistics."""
+        forward = self.execution.tuned(self.model.train, differentiated=True)
+        outputs, moved = forward(trees.overlay(params, trainable), batch.x, batch.key, batch.mask)
+        losses = self.loss(outputs, batch.y)
+        if losses.shape != batch.mask.shape:
+            raise InputError(
+                f"loss(outputs, y) must give one number a sample, shape {batch.mask.shape}, "
+                f"not shape {losses.shape}"
+            )
+        return jnp.where(batch.mask, losses, 0) / jnp.maximum(batch.mask.sum(), 1), moved
+
+    def start(self, params: PyTree) -> Progress:
+        """The global model with a fresh optimiser."""
+        return params, self._optimizer().init(self.model.trainable_part(params))
+
+    def step(self, progress: Progress, batch: Batch) -> Progress:
+        """One step on Σ weight·loss ÷ the batch's count of real samples."""
+        params, state = progress
+
+        def objective(trainable: PyTree) -> tuple[Array, PyTree]:
+            losses, moved = self.losses(trainable, params, batch)
+            return (batch.weights * losses).sum(), moved
+
+        trainable = self.model.trainable_part(params)
+        (value, moved), grad = jax.value_and_grad(objective, has_aux=True)(trainable)
+        # Line searches and Polyak steps want the extra arguments; other optimisers ignore them.
+        change, state = self._optimizer().update(
+            grad, state, trainable, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
+        )
+        moved = trees.overlay(moved, optax.apply_updates(trainable, change))
+        return jax.tree.map(_like, (moved, state), progress)
+
+    def run(
+        self,
+        params: PyTree,
+        clients: Clients,
+        task: Task,
+        weights: Array | None = None,
+        *,
+        watch: Callable[[Any, Array, Progress, Batch], Any] = lambda notes, *_: notes,
+        notes: Any = None,
+    ) -> tuple[PyTree, Any]:
+        """Train from `params`, and return the local model and the last `notes`.
+
+        `watch(notes, step, progress, batch) -> notes` sees each step just before it is taken.
+        """
+
+        def advance(step: Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
+            progress, notes = carry
+            batch = self.batch(clients, task, step, weights)
+            return self.step(progress, batch), watch(notes, step, progress, batch)
+
+        (local, _), notes = jax.lax.fori_loop(
+            0, self.steps(task.size), advance, (self.start(params), notes)
+        )
+        return local, notes
+
+    def update(self, params: PyTree, clients: Clients, weights: Array | None, task: Task) -> PyTree:
+        """Local model minus global model, with zeros for the leaves that are not floats."""
+        local, _ = self.run(params, clients, task, weights)
+        return jax.tree.map(
+            lambda new, old: new - old if trees.is_float(old) else jnp.zeros_like(old),
+            local,
+            params,
+        )
+
+    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(self.optimizer or optax.sgd(self.learning_rate))
+
+
+def _like(new: Any, old: Any) -> Any:
+    """Keep a leaf's type from step to step: float32 statistics would widen bfloat16 ones."""
+    return jnp.asarray(new).astype(jnp.result_type(old)) if trees.is_float(old) else new

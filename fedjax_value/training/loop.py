@@ -1,0 +1,203 @@
+"""The one training loop."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from fedjax_value.core.checks import InputError, ValuationWarning, check_count
+from fedjax_value.core.records import pytree
+from fedjax_value.core.round import Estimate, Round, included
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.training.fedavg import FedAvg, State, Stream
+from fedjax_value.training.ledger import Ledger
+from fedjax_value.training.policy import Policy
+
+Value = Callable[[Round, Array], Estimate | Mapping[str, Estimate] | None]
+
+SOLE = "value"
+"""The name under which a `value` function's result is filed when it gives a single estimate."""
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """What `on_round` is shown when a round ends.
+
+    Attributes:
+        round: The cohort and its updates. `round.params` is the model before the round.
+        state: The server after it. `state.params` is the new global model.
+        estimate: The round's values, if any were taken.
+        ledger: The accounts so far.
+        seconds: The wall time of the round, without `on_round`.
+    """
+
+    round: Round
+    state: State
+    estimate: Estimate | None
+    ledger: Ledger
+    seconds: float
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """What is kept of a round, on the host: no model and no updates.
+
+    Attributes:
+        cohort: The participants' positions, with -1 for an empty slot.
+        estimates: The round's values, by method.
+        seconds: As in `Report`.
+        notes: What `on_round` returned.
+    """
+
+    cohort: np.ndarray
+    estimates: dict[str, Estimate]
+    seconds: float
+    notes: Any
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """What `simulate` returns.
+
+    Attributes:
+        state: The server after the last round.
+        ledger: The accounts. If `value` gave several estimates, those of the first.
+        ledgers: The accounts of every method, by name.
+        history: An entry for each round.
+    """
+
+    state: State
+    ledger: Ledger
+    ledgers: dict[str, Ledger]
+    history: list[Entry]
+
+    @property
+    def params(self) -> PyTree:
+        """The trained model."""
+        return self.state.params
+
+
+def simulate(
+    fed: FedAvg,
+    params: PyTree,
+    clients: Clients,
+    key: Array,
+    *,
+    rounds: int = 20,
+    sample_weights: Any = None,
+    corrupt: Corrupt | None = None,
+    value: Value | None = None,
+    policy: Policy | None = None,
+    on_round: Callable[[Report], Any] | None = None,
+    beta: float = 0.8,
+) -> Run:
+    """Run a federation: select, train, corrupt, value, weigh, aggregate, record.
+
+    With one key, valued and plain training give the same model. An excluded client is named in a
+    `ValuationWarning`.
+
+    Args:
+        fed: From `fv.fedavg`.
+        params: The first global model.
+        clients: The federation.
+        key: The source of all the run's randomness.
+        rounds: How many rounds to run.
+        sample_weights: A weight for each sample's loss, in the order of the clients' samples.
+        corrupt: `corrupt(round, key) -> round` changes what the clients sent.
+        value: `value(round, key)` gives an `Estimate`, a dict of them by method, or None to skip
+            the round. The first estimate drives the policy.
+        policy: Who trains and with what weight.
+        on_round: Called with a `Report`. What it returns is kept in `run.history`.
+        beta: The weight of the past in the ledger's moving average.
+    """
+    check_count("rounds", rounds, 0)
+    state = fed.init(params, key)
+    fed.check(state.params, clients, sample_weights)
+    sample_weights = None if sample_weights is None else jnp.asarray(sample_weights, float)
+    policy = policy or Policy()
+    memory = policy.init(clients)
+    blank = Ledger.start(clients.roster, beta=beta)
+    ledgers: dict[str, Ledger] = {}
+    history: list[Entry] = []
+    watch = _Exclusions(clients)
+
+    for number in range(rounds):
+        began = time.perf_counter()
+        chosen = policy.select(memory, state.round, state.round_key(Stream.SELECT))
+        cohort = fed.select(state, clients) if chosen is None else _padded(chosen, len(clients))
+        round = fed.train_unchecked(state, clients, cohort, sample_weights)
+        if corrupt:
+            round = corrupt(round, state.round_key(Stream.CORRUPT))
+        estimates = _by_method(value(round, state.round_key(Stream.VALUE)) if value else None)
+        estimate = next(iter(estimates.values()), None)
+        memory = policy.update(memory, round, estimate)
+        state = fed.aggregate(state, round, policy.weigh(memory, round, estimate))
+        for name, found in estimates.items():
+            ledgers[name] = ledgers.get(name, blank).record(found, round.cohort)
+
+        watch.warn(number, round, estimates)
+        jax.block_until_ready(state)
+        seconds = time.perf_counter() - began
+        ledger = next(iter(ledgers.values()), blank)
+        notes = on_round(Report(round, state, estimate, ledger, seconds)) if on_round else None
+        history.append(Entry(np.asarray(round.cohort), jax.device_get(estimates), seconds, notes))
+        del round  # Or two stacks of updates would be held while the next round trains.
+
+    return Run(state, next(iter(ledgers.values()), blank), ledgers, history)
+
+
+def _by_method(result: Any) -> dict[str, Estimate]:
+    if result is None:
+        return {}
+    estimates = dict(result) if isinstance(result, Mapping) else {SOLE: result}
+    if not all(isinstance(estimate, Estimate) for estimate in estimates.values()):
+        raise InputError("value(round, key) must return an Estimate, a dict of them, or None")
+    return estimates
+
+
+def _padded(chosen: Any, num_clients: int) -> Array:
+    """The chosen positions, in one of a few lengths, so that few programs are compiled."""
+    chosen = np.asarray(chosen)
+    if chosen.shape != (num_clients,) or chosen.dtype != bool:
+        raise InputError(f"policy.select must return a boolean for each of {num_clients} clients")
+    positions = np.flatnonzero(chosen).astype(np.int32)
+    # 20 is among the lengths so that padding never takes a game past exact Shapley's limit.
+    length = 20 if 16 < len(positions) <= 20 else 1 << max(len(positions) - 1, 0).bit_length()
+    spare = min(length, num_clients) - len(positions)
+    return jnp.asarray(np.pad(positions, (0, spare), constant_values=-1))
+
+
+class _Exclusions:
+    """Warns of clients that a round left out. An empty client is named only once."""
+
+    def __init__(self, clients: Clients) -> None:
+        self.ids = clients.ids
+        self.named_empty: set[int] = set()
+
+    def warn(self, number: int, round: Round, estimates: dict[str, Estimate]) -> None:
+        kept = np.asarray(included(round.params, round.updates, round.sizes))
+        cohort, has_samples = np.asarray(round.cohort), np.asarray(round.sizes) > 0
+        empty = set(cohort[~has_samples & (cohort >= 0)].tolist()) - self.named_empty
+        self.named_empty |= empty
+        self._say(number, sorted(empty), "excluded for having no samples")
+        self._say(number, cohort[~kept & has_samples], "excluded for an update that is not finite")
+        for estimate in estimates.values():
+            broken = cohort[~np.isfinite(np.asarray(estimate.values))]
+            self._say(number, broken, "left out of the ledger for a value that is not finite")
+
+    def _say(self, number: int, positions: Any, what: str) -> None:
+        if len(positions):
+            names = ", ".join(repr(self.ids[position]) for position in positions)
+            who = f"client{'s' if len(positions) > 1 else ''} {names}"
+            warnings.warn(f"round {number}: {who} {what}", ValuationWarning, stacklevel=4)
