@@ -54,6 +54,27 @@ class Loop:
         images = images.clone(memory_format=self.layout)
         return images, torch.tensor(np.asarray(y), device=self.device).long()
 
+    def clients(self, clients: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """`fv.Clients` as a list of tensors."""
+        parts = (np.split(np.asarray(a), clients.offsets[1:-1]) for a in (clients.x, clients.y))
+        return [self.tensors(x, y) for x, y in zip(*parts, strict=True)]
+
+    def round(
+        self,
+        model: torch.Tensor,
+        clients: list[Any],
+        sizes: torch.Tensor,
+        validation: Any,
+        rate: float,
+        batch_size: int,
+        tau: float,
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        """The next global model, and DuoShapley's values."""
+        updates = self.train(model, clients, rate, batch_size)
+        return model + sizes @ updates / sizes.sum(), self.duo(
+            model, updates, sizes, validation, tau
+        )
+
     def train(
         self, model: torch.Tensor, clients: list[Any], rate: float, batch_size: int, epochs: int = 1
     ) -> torch.Tensor:

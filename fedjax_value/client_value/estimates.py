@@ -29,7 +29,7 @@ def finish(
 ) -> Estimate:
     """Zero the excluded players, and outside `jit` warn if every value is 0."""
     estimate = _assembled(game.active, values, stderr, evaluations, info or {})
-    if is_concrete(estimate) and not np.any(estimate.values):
+    if is_concrete(estimate) and not np.asarray(estimate.values).any():
         cause = "every client is excluded" if np.all(estimate.excluded) else if_zero
         warnings.warn(f"every value is 0; {cause}", ValuationWarning, stacklevel=3)
     return estimate

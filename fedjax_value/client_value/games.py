@@ -136,7 +136,7 @@ class MixtureGame(BaseGame):
 
     def weights(self, masks: Array) -> Float[Array, "*c n"]:
         """Each coalition's mixture weights: its active members' shares of its samples."""
-        return trees.shares(jnp.where(masks & self.active, self.sizes, 0))
+        return mixture_weights(self.sizes, self.active, masks)
 
     @abc.abstractmethod
     def observe(self, masks: Array, needed: Array | None = None) -> tuple[Array, PyTree]:
@@ -239,6 +239,12 @@ class OutputGame(MixtureGame):
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[slots], *parts)
 
 
+@jax.jit
+def mixture_weights(sizes: Array, active: Array, masks: Array) -> Float[Array, "*c n"]:
+    """λ_i(S) = n_i / Σ_{j∈S} n_j for the active members of S, and 0 for the others."""
+    return trees.shares(jnp.where(masks & active, sizes, 0))
+
+
 def scored(metric: Metric, keep: bool, y_val: PyTree, outputs: PyTree) -> Any:
     """One model's value, with its outputs beside it if `keep`."""
     value = metric(outputs, y_val)
@@ -257,7 +263,7 @@ def checked_sizes(sizes: Any) -> Array:
     if np.ndim(sizes) != 1 or len(sizes) == 0:
         raise InputError(f"sizes must list one or more clients' sizes, not shape {np.shape(sizes)}")
     check_range("sizes", sizes, 0)
-    if is_concrete(sizes) and not np.any(sizes):
+    if is_concrete(sizes) and not np.asarray(sizes).any():
         raise InputError("every client is empty: at least one needs a size above 0")
     return jnp.asarray(sizes, float)
 

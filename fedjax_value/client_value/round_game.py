@@ -1,8 +1,6 @@
-"""The game of one federated round, and the one coalition evaluator."""
+"""The game of one federated round."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +8,16 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
+from fedjax_value.client_value.evaluator import Evaluator
 from fedjax_value.client_value.games import (
     Extremes,
     MixtureGame,
     OutputGame,
     checked_sizes,
-    scored,
+    mixture_weights,
     split_extremes,
 )
 from fedjax_value.core import trees
-from fedjax_value.core.batching import batched_map, map_rows
 from fedjax_value.core.checks import InputError, check_samples, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import Metric, accuracy, check_labels
@@ -80,7 +78,7 @@ class RoundGame(MixtureGame):
         check_labels(self.metric, self.model, params, *self.validation)
         active = included(params, self.updates, sizes)
         assign(self, _active=active)
-        if not (is_concrete(active) and np.all(active)):
+        if not (is_concrete(active) and np.asarray(active).all()):
             assign(self, updates=jax.jit(trees.keep_rows)(active, self.updates))
 
     @property
@@ -105,21 +103,22 @@ class RoundGame(MixtureGame):
 
     def outputs(self, weights: Float[Array, "c n"]) -> PyTree:
         """The validation outputs of each model w + Σ weight_i·Δ_i."""
-        mix = Partial(trees.mix, stack=self.updates)
-        return self._run(mix, jnp.asarray(weights, float), None, keep=True)[1]
+        weights = jnp.asarray(weights, float)
+        return self._evaluator().mixtures(Partial(jnp.asarray), weights, None, keep=True)[1]
 
     def evaluate(self, masks: Array, needed: Array | None = None) -> Float[Array, " c"]:
-        return self._run(Partial(RoundGame._mix, self), masks, needed, keep=False)
+        return self._evaluator().mixtures(self._weigher(), masks, needed, keep=False)
 
     def observe(self, masks: Array, needed: Array | None = None) -> tuple[Array, PyTree]:
-        return self._run(Partial(RoundGame._mix, self), masks, needed, keep=True)
+        return self._evaluator().mixtures(self._weigher(), masks, needed, keep=True)
 
     def extremes(self, *, solo: bool = True, rest: bool = True) -> Extremes:
-        results = self._run(*self._extreme_recipes(solo, rest), keep=False)
+        results = self._evaluator().extremes(self.weights(self.active), solo, rest, keep=False)
         return split_extremes(results, solo, rest)
 
     def observe_extremes(self) -> Extremes:
-        return split_extremes(self._run(*self._extreme_recipes(True, True), keep=True), True, True)
+        results = self._evaluator().extremes(self.weights(self.active), True, True, keep=True)
+        return split_extremes(results, True, True)
 
     @jax.jit
     def cosines(self) -> Float[Array, " n"]:
@@ -135,60 +134,19 @@ class RoundGame(MixtureGame):
     def _directions(self) -> PyTree:
         return self.model.trainable_part(self.params, self.updates)
 
-    def _run(self, build: Callable, recipes: PyTree, needed: Array | None, keep: bool) -> PyTree:
-        """Score the model w + Δ for each recipe. `build` turns a chunk of recipes into their Δ."""
-        score = Partial(RoundGame._observation if keep else RoundGame._value, self)
-        return batched_map(score, recipes, self.execution, prepare=build, cost=needed)
+    def _weigher(self) -> Partial:
+        return Partial(mixture_weights, self.sizes, self.active)
 
-    def _observation(self, delta: PyTree) -> tuple[Array, PyTree]:
-        forward = self.execution.tuned(self.model.apply, differentiated=False)
-        model = functools.partial(forward, trees.shift(self.params, delta))
-        outputs = map_rows(model, self.validation[0], self.execution)
-        return scored(self.metric, True, self.y_val, outputs)
-
-    def _value(self, delta: PyTree) -> Array:
-        return self._observation(delta)[0]
-
-    def _mix(self, masks: Array) -> PyTree:
-        return trees.mix(self.weights(masks), self.updates)
-
-    def _extreme_recipes(self, solo: bool, rest: bool) -> tuple[Callable, PyTree, Array]:
-        totals, recipes, needed = _from_one_total(self, solo, rest)
-        return Partial(_combine, self.updates, totals), recipes, needed
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _from_one_total(game: RoundGame, solo: bool, rest: bool) -> tuple[PyTree, PyTree, Array]:
-    """Write each extreme coalition as one update and one total, so the cost is linear in n.
-
-    Taking a dominant term back out of a total would leave only rounding error. So the total is
-    kept in two parts, the largest term and all the others, and the largest is never subtracted.
-    A recipe is a client, and the factors on its update, on the others and on the largest.
-    """
-    count, shares = game.num_players, game.weights(game.active)
-    is_top = jnp.arange(count) == jnp.argmax(shares * trees.row_maxima(game.updates))
-    totals = trees.mix(jnp.where(jnp.stack([~is_top, is_top]), shares, 0), game.updates)
-
-    zeros, ones = jnp.zeros(count), jnp.ones(count)
-    blocks = [jnp.zeros((1, 3)), jnp.stack([ones, zeros, zeros], 1)] * solo
-    if rest:
-        before, after = (jax.lax.cumsum(shares, reverse=back) for back in (False, True))
-        remaining = jnp.append(0, before[:-1]) + jnp.append(after[1:], 0)
-        factors = jnp.stack([jnp.where(is_top, 0, -shares), ones, ~is_top], 1)
-        blocks += [jnp.array([[0.0, 1, 1]]), trees.ratio(factors, remaining[:, None])]
-    clients = jnp.tile(jnp.append(0, jnp.arange(count)), solo + rest)
-    needed = jnp.tile(jnp.append(True, game.active), solo + rest)
-    return totals, (clients, jnp.concatenate(blocks)), needed
-
-
-def _combine(updates: PyTree, totals: PyTree, recipes: tuple[Array, Array]) -> PyTree:
-    clients, factors = recipes
-
-    def delta(update: Array, total: Array) -> Array:
-        own, others, top = (trees.along_rows(factor, update) for factor in factors.T)
-        return own * update[clients] + others * total[0] + top * total[1]
-
-    return jax.tree.map(delta, updates, totals)
+    def _evaluator(self) -> Evaluator:
+        """Built on first use, and kept unless it holds tracers, which would outlive their trace."""
+        if "_kept" in vars(self):
+            return vars(self)["_kept"]
+        base, stack = (self.params, None), (self.updates, None)
+        plain = Evaluator(base, stack, self.validation, self.model, self.metric, self.execution)
+        evaluator = plain.with_first_layer()
+        if is_concrete(evaluator):
+            assign(self, _kept=evaluator)
+        return evaluator
 
 
 OutputGame.register(RoundGame)

@@ -57,9 +57,12 @@ def batched_map(
         if is_concrete(places, closed_over):
             # Compiled here, because JAX's settings are local to the calling thread.
             program = _map.lower(*first).compile()
-            with ThreadPoolExecutor(workers) as pool:
-                parts = pool.map(lambda h: jax.block_until_ready(program(*functions, *h)), hands)
-                return _gather(list(parts), places)
+
+            def play(hand: Any) -> PyTree:
+                return jax.block_until_ready(program(*functions, *hand))
+
+            others = _threads().map(play, hands[1:])
+            return _gather([play(hands[0]), *others], places)
     return _map(*functions, xs, cost, execution)
 
 
@@ -122,6 +125,12 @@ def _gather(parts: list[PyTree], places: Array) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[places], *parts)
 
 
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Lasting threads, whose memory stays mapped from one call to the next."""
+    return ThreadPoolExecutor(thread_name_prefix="fedjax_value")
+
+
 def _by_cost(cost: Array | None, count: int) -> Array:
     return jnp.arange(count) if cost is None else jnp.argsort(-cost.astype(jnp.float32))
 
@@ -137,12 +146,27 @@ def map_rows(fn: Callable[[Any], Any], x: PyTree, execution: Execution = AUTO) -
     if size == count:
         return fn(x)
 
-    def split(leaf: Array) -> Array:
-        padding = [(0, -count % size)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, mode="edge").reshape(-1, size, *leaf.shape[1:])
-
-    parts = jax.lax.map(fn, jax.tree.map(split, x))
+    parts = jax.lax.map(fn, _slices(x, size))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)
+
+
+def sum_rows(fn: Callable[[Any, Array], Any], x: PyTree, execution: Execution = AUTO) -> PyTree:
+    """The sum of `fn(rows, real)` over slices of `x`. `real` is False on the last one's padding."""
+    count = trees.length(x)
+
+    def whole(rows: PyTree) -> PyTree:
+        return fn(rows, jnp.ones(trees.length(rows), bool))
+
+    size = _even(count, execution.rows or _slice_size(whole, x, execution))
+    if size == count:
+        return whole(x)
+    slices = _slices(x, size)
+    real = jnp.arange(trees.length(slices) * size).reshape(-1, size) < count
+
+    def add(total: PyTree, part: tuple[PyTree, Array]) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, total, fn(*part)), None
+
+    return jax.lax.scan(add, _zeros(jax.eval_shape(whole, _member(slices))), (slices, real))[0]
 
 
 def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
@@ -173,6 +197,14 @@ def _slice_size(fn: Callable[[Any], Any], x: PyTree, execution: Execution) -> in
     if execution.on_cpu:
         allowed = min(allowed, _CPU_BYTES)
     return int(allowed // max(two - one, 1))
+
+
+def _slices(x: PyTree, size: int) -> PyTree:
+    def split(leaf: Array) -> Array:
+        padding = [(0, -len(leaf) % size)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode="edge").reshape(-1, size, *leaf.shape[1:])
+
+    return jax.tree.map(split, x)
 
 
 def _even(count: int, most: int) -> int:

@@ -20,8 +20,9 @@ Metric = Callable[[Any, Any], Array]
 def cross_entropy(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, " batch"]:
     """Softmax cross-entropy of logits. A label out of range gives NaN, in the gradient too."""
     chosen = _one_hot(outputs, y)
-    losses = -jnp.where(chosen, jax.nn.log_softmax(widen(outputs)), 0).sum(-1)
-    return losses * jnp.where(chosen.any(-1), 1, jnp.nan)
+    logits = widen(outputs) * jnp.where(chosen.any(-1, keepdims=True), 1, jnp.nan)
+    logs = jax.nn.log_softmax(logits)
+    return -jnp.where(chosen | jnp.isnan(logs), logs, 0).sum(-1)
 
 
 def accuracy(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, ""]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 PyTree = Any
@@ -29,7 +30,7 @@ def as_arrays(tree: PyTree) -> PyTree:
     """JAX arrays of settled types: a Python scalar would change type, and recompile, in round 2."""
 
     def convert(leaf: Any) -> Array:
-        array = jnp.asarray(leaf)
+        array = leaf if isinstance(leaf, jax.Array) else jax.device_put(np.asarray(leaf))
         return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
     return jax.tree.map(convert, tree)
@@ -100,6 +101,12 @@ def mix(weights: Float[Array, "*c n"], stack: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.tensordot(weights, widen(x), 1, precision=FULL), stack)
 
 
+def dots(stack: PyTree, vector: PyTree) -> Float[Array, " n"]:
+    """Each member's dot product with `vector`."""
+    pairs = zip(rows(stack), jax.tree.leaves(vector), strict=True)
+    return jnp.asarray(sum(jnp.matmul(m, widen(v).ravel(), precision=FULL) for m, v in pairs))
+
+
 def gram(stack: PyTree) -> Float[Array, "n n"]:
     """The dot product of every pair of members."""
     return jnp.asarray(sum(jnp.matmul(m, m.T, precision=FULL) for m in rows(stack)))
@@ -117,8 +124,8 @@ def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:
 
     members, norms = rescaled(stack)
     target, norm = rescaled(jax.tree.map(lambda leaf: leaf[None], direction))
-    dots = sum((m * t).sum(1) for m, t in zip(members, target, strict=True))
-    return ratio(dots, norms * norm)
+    products = sum((m * t).sum(1) for m, t in zip(members, target, strict=True))
+    return ratio(products, norms * norm)
 
 
 def ratio(numerator: Any, denominator: Any) -> Array:

@@ -1,6 +1,7 @@
 """A federation's samples, stored once and flat."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class Clients:
     @property
     def owners(self) -> Int[Array, " samples"]:
         """The position of each sample's client."""
-        return jnp.repeat(jnp.arange(len(self)), self.sizes, total_repeat_length=self.num_samples)
+        return _owners(self.offsets, self.num_samples)
 
     def positions(self, ids: Iterable[Id]) -> np.ndarray:
         """Where `ids` stand: the form in which `fed.train` takes a cohort."""
@@ -83,6 +84,11 @@ class Clients:
         data, offsets = jax.device_get(((self.x, self.y), self.offsets))
         parts = [trees.take(data, slice(offsets[i], offsets[i + 1])) for i in positions]
         return Clients.from_arrays(parts, [names[i] for i in positions])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _owners(offsets: Array, count: int) -> Array:
+    return jnp.searchsorted(offsets[1:], jnp.arange(count), side="right")
 
 
 def _arrays(tree: Any) -> PyTree:

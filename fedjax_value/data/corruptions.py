@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from fedjax_value.core import trees
@@ -36,12 +37,8 @@ def _send_noise(noisy: Array, sigma: Any, size: Any, round: Round, key: Array) -
     marked = noisy[round.cohort] & (round.cohort >= 0)
 
     def noise(update: PyTree, key: Array) -> PyTree:
-        leaves, structure = jax.tree.flatten(update)
-        keys = jax.random.split(key, len(leaves))
-        return structure.unflatten(
-            (sigma * jax.random.normal(k, leaf.shape)).astype(leaf.dtype)
-            for k, leaf in zip(keys, leaves, strict=True)
-        )
+        flat, unflatten = ravel_pytree(update)  # One draw compiles much faster than one a leaf.
+        return unflatten((sigma * jax.random.normal(key, flat.shape)).astype(flat.dtype))
 
     sent = batched_map(
         lambda item: jax.lax.cond(item[0], noise, lambda update, _: update, *item[1:]),

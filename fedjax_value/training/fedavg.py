@@ -74,10 +74,15 @@ class FedAvg:
         size = self.cohort_size(len(clients))
         if size == len(clients):
             return jnp.arange(size)
-        tickets = jax.vmap(jax.random.bits)(
-            client_keys(state.round_key(Stream.SELECT), clients.roster.codes)
-        )
+        tickets = _tickets(state.round_key(Stream.SELECT), clients)
         return jnp.sort(jax.lax.top_k(tickets, size)[1])
+
+    def draw(self, key: Array, clients: Clients, among: Any) -> np.ndarray:
+        """For a policy: a mask of the cohort that `select` would draw if only `among` existed."""
+        candidates = np.flatnonzero(among)
+        tickets = np.asarray(_tickets(key, clients))[candidates]
+        winners = candidates[np.argsort(tickets)[-self.cohort_size(len(candidates)) :]]
+        return np.isin(np.arange(len(clients)), winners)
 
     @jax.jit
     def tasks(self, state: State, clients: Clients, cohort: Array) -> Task:
@@ -199,6 +204,11 @@ def fedavg(
         execution,
     )
     return FedAvg(local, float(participation))
+
+
+@jax.jit
+def _tickets(key: Array, clients: Clients) -> Array:
+    return jax.vmap(jax.random.bits)(client_keys(key, clients.roster.codes))
 
 
 @jax.jit

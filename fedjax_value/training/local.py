@@ -26,7 +26,7 @@ Progress = tuple[PyTree, optax.OptState]
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """One client's part in one round: its id's hash, its rows, its shuffle's seed and its dropout key."""
+    """One client's part in one round: its id's hash, its rows, and its randomness."""
 
     code: Array
     start: Int[Array, ""]

@@ -116,7 +116,7 @@ def simulate(
         sample_weights: A weight for each sample's loss, in the order of the clients' samples.
         corrupt: `corrupt(round, key) -> round` changes what the clients sent.
         value: `value(round, key)` gives an `Estimate`, a dict of them by method, or None to skip
-            the round. The first estimate drives the policy.
+            the round. The first estimate drives the policy. A round with no samples is skipped.
         policy: Who trains and with what weight.
         on_round: Called with a `Report`. What it returns is kept in `run.history`.
         beta: The weight of the past in the ledger's moving average.
@@ -139,7 +139,9 @@ def simulate(
         round = fed.train_unchecked(state, clients, cohort, sample_weights)
         if corrupt:
             round = corrupt(round, state.round_key(Stream.CORRUPT))
-        estimates = _by_method(value(round, state.round_key(Stream.VALUE)) if value else None)
+        estimates = {}
+        if value and np.asarray(round.sizes).any():
+            estimates = _by_method(value(round, state.round_key(Stream.VALUE)))
         estimate = next(iter(estimates.values()), None)
         memory = policy.update(memory, round, estimate)
         state = fed.aggregate(state, round, policy.weigh(memory, round, estimate))

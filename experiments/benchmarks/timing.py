@@ -1,0 +1,72 @@
+"""Timing that is fair on a noisy machine."""
+
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+
+from fedjax_value.results.folder import environment
+
+
+def seconds(job: Callable[[], Any]) -> float:
+    """The wall time until the job's results are ready."""
+    began = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - began
+
+
+def race(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    """Each job's median time. They take turns, so that a slow spell falls on all of them."""
+    laps = [{name: seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
+    return {name: statistics.median(lap[name] for lap in laps) for name in jobs}
+
+
+class Compilations:
+    """Counts the programs that JAX compiles, and the time that it takes over them."""
+
+    def __init__(self) -> None:
+        self.count, self.seconds = 0, 0.0
+        jax.monitoring.register_event_duration_secs_listener(self._note)
+
+    def warm(self, job: Callable[[], Any]) -> float:
+        """Run a job for the first time, and return the seconds spent lowering and compiling."""
+        before = self.seconds
+        seconds(job)
+        return self.seconds - before
+
+    def _note(self, event: str, duration_secs: float, **_: Any) -> None:
+        self.count += event.endswith("backend_compile_duration")
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            self.seconds += duration_secs
+
+
+def show_machine() -> None:
+    """Print what the figures were measured on."""
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    found = environment()
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
+    processor = named[1] if named else platform.machine()
+    print(f"{os.cpu_count()} cores of {processor}; JAX device: {found['device']}; {versions}")
+
+
+def show(title: str, rows: Any) -> None:
+    """Print a table as Markdown."""
+    table = pd.DataFrame(rows)
+    lines = [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]
+    print(f"\n{title}\n")
+    for line in lines:
+        print("|", " | ".join(map(_cell, line)), "|", flush=True)
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return "" if value != value else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"

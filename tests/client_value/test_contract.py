@@ -1,0 +1,48 @@
+"""What every estimator promises."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fedjax_value as fv
+from fedjax_value.core.trees import take
+from tests.toys import close, round_game, round_parts
+
+FIXED_COST = {
+    "solo": fv.solo,
+    "loo": fv.leave_one_out,
+    "duo": fv.duo_shapley,
+    "exact": fv.exact_shapley,
+}
+ALL = FIXED_COST
+
+
+@pytest.mark.parametrize("name", FIXED_COST)
+def test_jit_vmap_scan_and_the_other_mode_agree_with_a_plain_call(name):
+    rounds = [round_parts(5, seed) for seed in range(2)]
+
+    def estimate(parts, **options):
+        return FIXED_COST[name](round_game(*parts, **options))
+
+    def traced(stack):
+        chunked = fv.Execution("vmap", chunk=3, rows=10)
+        return jax.vmap(estimate)(stack), jax.lax.map(
+            lambda p: estimate(p, execution=chunked), stack
+        )
+
+    for result in jax.jit(traced)(jax.tree.map(lambda *leaves: jnp.stack(leaves), *rounds)):
+        close(take(result, 1), estimate(rounds[1]), 1e-4)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_excluded_clients_get_0_and_leave_the_others_as_they_were(name):
+    params, updates, sizes = round_parts(8)
+    updates["w"][0, 0, 0], updates["b"][3, 1], sizes[6] = np.nan, np.inf, 0
+    kept = np.array([1, 2, 4, 5, 7])
+    estimate = ALL[name](round_game(params, updates, sizes))
+    without = ALL[name](round_game(params, take(updates, kept), sizes[kept]))
+    assert np.flatnonzero(estimate.excluded).tolist() == [0, 3, 6]
+    assert not estimate.values[estimate.excluded].any()
+    close([estimate.values[kept], estimate.stderr[kept]], [without.values, without.stderr], 1e-4)
+    assert estimate.evaluations == without.evaluations

@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedjax_value import cli
+from fedjax_value.results import plots
+
+ROOT = Path(__file__).parents[2]
+SMALL = ["duo", "--users", "4", "--rounds", "3"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_writes_consistent_files(capsys):
+    cli.main(SMALL)
+    (out,) = Path("runs").iterdir()
+    assert "Fashion-MNIST subset" in capsys.readouterr().out
+    values, rounds, history = (
+        pd.read_csv(out / f"{n}.csv") for n in ("values", "rounds", "history")
+    )
+    assert list(values) == ["client", "samples", "noisy", "value", "total", "rank"]
+    assert list(rounds)[:4] == ["round", "test_accuracy", "seconds", "alpha"]
+    assert list(history) == ["round", "client", "value", "stderr"]
+    by_round = history.pivot(index="client", columns="round", values="value").to_numpy()
+    np.testing.assert_allclose(values["total"], by_round.sum(1), atol=1e-6)
+    np.testing.assert_allclose(values["value"], by_round @ [0.128, 0.16, 0.2], atol=1e-6)
+    assert values.sort_values("rank")["noisy"].tolist() == [0, 0, 0, 0, 1, 1]
+    assert values["samples"][:4].sum() == 10_000 and rounds["test_accuracy"].iloc[-1] > 0.55
+    record = json.loads((out / "run.json").read_text())
+    assert record["format_version"] == 1 and record["config"]["gamma"] == 0.5
+    assert {"values.png", "accuracy.png", "alpha.png", "partition.png"} < set(record["files"])
+    assert sorted(path.name for path in out.iterdir()) == sorted([*record["files"], "run.json"])
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_a_finished_one(capsys, monkeypatch):
+    flags = [*SMALL, "--out", "out"]
+    cli.main(flags)
+    Path("out/mine.txt").write_text("notes")
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    with pytest.raises(SystemExit):
+        cli.main(flags)
+    assert "already holds a run" in capsys.readouterr().err
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(plots, "partition", lambda *_: Path("/no/such/folder/file").touch())
+        cli.main([*flags, "--overwrite", "--seed", "1"])
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+    cli.main([*flags, "--overwrite", "--method", "solo"])
+    assert Path("out/mine.txt").exists() and not Path("out/alpha.png").exists()
+
+
+def test_flags_override_the_paper_preset():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(256, size=(200, 16, 16), dtype="u1"), np.arange(200) % 3
+    np.savez("own.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    flags = "--preset paper --data own.npz --users 1 --rounds 1 --out out"
+    cli.main(["duo", *flags.split()])
+    record = json.loads(Path("out/run.json").read_text())
+    assert record["data"]["name"] == "own.npz" and record["config"]["model"] == "cnn"
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--sigma -0.1", "--sigma must be finite, at least 0"),
+        ("--users 0", "--users must be"),
+        ("--users 10001", "more than the 10000 training samples"),
+        ("--data no_such_set", "no_such_set"),
+        ("--data cut.npz", "cut.npz"),
+        ("--method exact", "limited to 20 players, not 75"),
+        ("--method shap", "--method must be one of"),
+        ("--model vgg", "--model must be one of"),
+        ("--preset slow", "--preset must be one of"),
+        ("--gamma nan", "--gamma"),
+        ("--beta 1", "--beta"),
+        ("--seed -1", "--seed"),
+        ("--out cut.npz", "is a file"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, message, capsys):
+    Path("cut.npz").write_bytes(b"PK\x03\x04")
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["duo", *flags.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and message in line and not Path("runs").exists()
+
+
+def test_the_script_is_the_same_command():
+    script = [sys.executable, ROOT / "experiments/duo.py", "--users", "0"]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "--users" in done.stderr

@@ -1,0 +1,41 @@
+import contextlib
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=20,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# The tests compile many tiny programs and run each once or twice.
+jax.config.update("jax_disable_most_optimizations", True)
+
+_compilations = []
+
+
+def _note_compilation(event, seconds, **details):
+    if event == "/jax/core/compile/backend_compile_duration":
+        _compilations.append(details.get("fun_name"))
+
+
+jax.monitoring.register_event_duration_secs_listener(_note_compilation)
+
+
+@pytest.fixture
+def compilations():
+    """`with compilations() as names:` lists the programs that the block compiled."""
+
+    @contextlib.contextmanager
+    def watch():
+        start, names = len(_compilations), []
+        yield names
+        names += _compilations[start:]
+
+    return watch

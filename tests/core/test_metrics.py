@@ -1,0 +1,34 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fedjax_value as fv
+from tests.toys import close
+
+LOGITS = jnp.array([[2.0, -1, 0], [0, 300, 1], [1, 2, -jnp.inf], [0, 1, 3]])
+LABELS = jnp.array([0, 2, 1, 2])
+
+
+def test_against_optax_and_a_count():
+    expected = optax.softmax_cross_entropy_with_integer_labels(LOGITS, LABELS)
+    close(fv.cross_entropy(LOGITS, LABELS), expected)
+    close(fv.negative_loss(LOGITS, LABELS), -expected.mean())
+    assert fv.accuracy(LOGITS, LABELS) == 0.75
+
+
+def test_a_model_that_overflowed_is_never_right():
+    assert fv.accuracy(jnp.full((2, 3), jnp.nan), jnp.zeros(2, int)) == 0
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_out_of_range_cannot_train_silently_under_jit(label):
+    grad = jax.jit(jax.grad(lambda z, y: fv.cross_entropy(z, y).sum()))
+    assert np.isnan(grad(LOGITS[:1], jnp.array([label]))).any()
+
+
+@pytest.mark.parametrize("score", [fv.accuracy, fv.cross_entropy])
+def test_one_hot_labels_are_refused(score):
+    with pytest.raises(fv.InputError, match="one-hot"):
+        score(LOGITS, np.eye(3)[LABELS])
