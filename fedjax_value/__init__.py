@@ -4,7 +4,17 @@ from fedjax_value import models
 from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
 from fedjax_value.client_value.exact import exact_shapley
 from fedjax_value.client_value.games import Game, OutputGame
+from fedjax_value.client_value.path import path_values
 from fedjax_value.client_value.round_game import RoundGame
+from fedjax_value.client_value.sampling import (
+    complementary_shapley,
+    fedsv,
+    permutation_shapley,
+    random_values,
+)
+from fedjax_value.client_value.surrogate import surrogate_shapley
+from fedjax_value.client_value.truncated import gtg_shapley, tmc_shapley, tmr_shapley
+from fedjax_value.client_value.whole_run import SummedUpdates, retraining_shapley
 from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.metrics import accuracy, cross_entropy, negative_loss
@@ -12,9 +22,17 @@ from fedjax_value.core.model import Model
 from fedjax_value.core.rewrite import for_cpu
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import noisy_updates
+from fedjax_value.data.corruptions import flip_labels, noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.sources import Dataset, load_dataset
+from fedjax_value.policies.payouts import payouts
+from fedjax_value.sample_value.accounts import SampleValues
+from fedjax_value.sample_value.chain import ripple_chain
+from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
+from fedjax_value.sample_value.influence import exact_influence
+from fedjax_value.sample_value.lanczos import top_eigenpairs
+from fedjax_value.sample_value.ripple import Ripple, RippleState, ripple, ripple_shapley
+from fedjax_value.sample_value.subspace import Subspace
 from fedjax_value.training.fedavg import FedAvg, State, fedavg
 from fedjax_value.training.ledger import Ledger, moving_average
 from fedjax_value.training.loop import Report, Run, simulate
@@ -33,25 +51,49 @@ __all__ = [
     "OutputGame",
     "Policy",
     "Report",
+    "Ripple",
+    "RippleState",
     "Round",
     "RoundGame",
     "Run",
+    "SampleValues",
     "State",
+    "Subspace",
+    "SummedUpdates",
     "ValuationWarning",
     "accuracy",
+    "complementary_shapley",
     "cross_entropy",
     "dirichlet_partition",
     "duo_shapley",
+    "exact_influence",
     "exact_shapley",
     "fedavg",
+    "fedsv",
+    "flip_labels",
     "for_cpu",
+    "gtg_shapley",
+    "hvp",
     "leave_one_out",
     "load_dataset",
     "models",
     "moving_average",
     "negative_loss",
     "noisy_updates",
+    "path_values",
+    "payouts",
+    "per_sample_gradients",
+    "permutation_shapley",
+    "random_values",
+    "retraining_shapley",
+    "ripple",
+    "ripple_chain",
+    "ripple_shapley",
     "shard_partition",
     "simulate",
     "solo",
+    "surrogate_shapley",
+    "tmc_shapley",
+    "tmr_shapley",
+    "top_eigenpairs",
 ]

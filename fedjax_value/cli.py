@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import tyro
 
-from fedjax_value.commands import console, duo
+from fedjax_value.commands import console, duo, ripple
 from fedjax_value.core.checks import InputError
 
 T = TypeVar("T")
 
-COMMANDS: dict[str, tuple[type, Callable[[Any], None]]] = {"duo": (duo.Duo, duo.main)}
+COMMANDS: dict[str, tuple[type, Callable[[Any], None]]] = {
+    "duo": (duo.Duo, duo.main),
+    "ripple": (ripple.Ripple, ripple.main),
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -101,10 +101,11 @@ def _mixable(evaluator: Evaluator) -> _Found:
     position = first_layer.find(evaluator.model.apply, params, x)
     if position is None:
         return _Found(None)
-    # Mixing an output takes n multiplications where computing it takes `inputs`. The outputs must
-    # not take much more memory than the updates either.
-    inputs = len(jax.tree.leaves(params)[position])
-    pays = 2 * trees.length(evaluator.stack) <= inputs and trees.length(x) <= 4 * inputs
+    # For each column, a mixture costs n × rows multiplications instead of (n + rows) × inputs. The
+    # outputs must not take much more memory than the updates either.
+    inputs, rows = len(jax.tree.leaves(params)[position]), trees.length(x)
+    count = trees.length(evaluator.stack)
+    pays = count * rows < (count + rows) * inputs and rows <= 4 * inputs
     return _Found(position if pays else None)
 
 

@@ -124,7 +124,7 @@ class Game(BaseGame):
 class MixtureGame(BaseGame):
     """A game in which a coalition's model mixes its members' updates by their sizes."""
 
-    sizes: Array
+    sizes: Any
     y_val: PyTree
     metric: Metric
     execution: Execution
@@ -175,7 +175,7 @@ class OutputGame(MixtureGame):
     """
 
     outputs: Callable[[Any], Any] = dataclasses.field(metadata=STATIC)
-    sizes: Array
+    sizes: Any
     y_val: PyTree
     _: dataclasses.KW_ONLY
     gram: Any = None
@@ -184,7 +184,7 @@ class OutputGame(MixtureGame):
     execution: Execution = dataclasses.field(default=AUTO, metadata=STATIC)
 
     def __post_init__(self) -> None:
-        assign(self, sizes=checked_sizes(self.sizes), y_val=trees.as_arrays(self.y_val))
+        assign(self, sizes=checked_sizes(self.sizes), y_val=trees.as_inputs(self.y_val))
         if trees.length(self.y_val) == 0:
             raise InputError("the validation set has no rows")
         if self.gram is not None:
@@ -217,26 +217,34 @@ class OutputGame(MixtureGame):
         return jnp.clip(trees.ratio(dots, lengths), -1, 1)
 
     def _run(self, masks: Array, needed: Array | None, keep: bool) -> Any:
-        def outputs(chunk: Array) -> PyTree:
-            weights = self.weights(chunk)
-            if not self.host:
-                return self.outputs(weights)
-            return _on_host(self.outputs, weights, None, lambda: self.outputs(probe))
-
-        probe = np.zeros((1, self.num_players), np.float32)
         size = self.execution.chunk or _OUTPUT_CHUNK
-        if not is_concrete(masks, self):
+        weights = self.weights(masks)
+        if not is_concrete(weights, needed, self):
             score = functools.partial(scored, self.metric, keep, self.y_val)
             execution = dataclasses.replace(self.execution, chunk=size)
-            return batched_map(score, masks, execution, prepare=outputs, cost=needed)
-        # Tracing `outputs` would compile afresh for each round's closure, so just call it.
+            return batched_map(score, weights, execution, prepare=self._traced, cost=needed)
+
+        # Tracing `outputs` would compile afresh for each round's closure, so just call it. Short
+        # chunks are padded to a power of two, so that the metric is compiled for few lengths.
+        weights, parts = np.asarray(weights), []
         wanted = np.arange(len(masks)) if needed is None else np.flatnonzero(needed)
-        parts = [
-            _score_all(self.metric, keep, self.y_val, outputs(masks[chunk]))
-            for chunk in np.split(wanted, range(size, len(wanted), size))
-        ]
+        wanted = wanted if len(wanted) else np.zeros(1, int)
+        for chunk in np.split(wanted, range(size, len(wanted), size)):
+            padded = np.arange(min(size, 1 << (len(chunk) - 1).bit_length())) % len(chunk)
+            if self.host:
+                outputs = trees.take(trees.to_numpy(self.outputs(weights[chunk])), padded)
+            else:
+                outputs = self.outputs(jax.device_put(weights[chunk[padded]]))
+            parts.append(_score_all(self.metric, keep, self.y_val, outputs))
         slots = np.minimum(np.searchsorted(wanted, np.arange(len(masks))), len(wanted) - 1)
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[slots], *parts)
+        join = np.concatenate if is_concrete(parts) else jnp.concatenate
+        return trees.as_arrays(jax.tree.map(lambda *leaves: join(leaves)[slots], *parts))
+
+    def _traced(self, weights: Array) -> PyTree:
+        if not self.host:
+            return self.outputs(weights)
+        probe = np.zeros((1, self.num_players), np.float32)
+        return _on_host(self.outputs, weights, None, lambda: self.outputs(probe))
 
 
 @jax.jit
@@ -275,18 +283,17 @@ def _on_host(fn: Callable, rows: Array, needed: Array | None, example: Callable[
         wanted = np.arange(len(rows)) if needed is None else np.flatnonzero(needed)
 
         def spread(leaf: Any) -> np.ndarray:
-            leaf = np.asarray(leaf)
             whole = np.zeros((len(rows), *leaf.shape[1:]), jnp.result_type(leaf))
             whole[wanted] = leaf[: len(wanted)]
             return whole
 
         results = fn(np.asarray(rows)[wanted if len(wanted) else [0]])
-        return jax.tree.map(spread, results, is_leaf=lambda node: isinstance(node, list))
+        return jax.tree.map(spread, trees.to_numpy(results))
 
     if is_concrete(rows, needed):
         return trees.as_arrays(call(rows, needed))
     with jax.ensure_compile_time_eval():
-        sample = jax.tree.map(np.asarray, example(), is_leaf=lambda node: isinstance(node, list))
+        sample = trees.to_numpy(example())
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct((len(rows), *leaf.shape[1:]), jnp.result_type(leaf)),
         sample,

@@ -1,6 +1,7 @@
 """The game of one federated round."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,11 @@ from fedjax_value.client_value.games import (
     split_extremes,
 )
 from fedjax_value.core import trees
-from fedjax_value.core.checks import InputError, check_samples, is_concrete
+from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import Metric, accuracy, check_labels
 from fedjax_value.core.model import Apply, Model, as_model
+from fedjax_value.core.objective import as_validation
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.round import included
 from fedjax_value.core.trees import PyTree
@@ -49,7 +51,7 @@ class RoundGame(MixtureGame):
     apply: Model | Apply = dataclasses.field(metadata=STATIC)
     params: PyTree
     updates: PyTree
-    sizes: Array
+    sizes: Any
     validation: tuple[PyTree, PyTree]
     _: dataclasses.KW_ONLY
     metric: Metric = dataclasses.field(default=accuracy, metadata=STATIC)
@@ -57,9 +59,7 @@ class RoundGame(MixtureGame):
     _active: Array = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.validation, tuple | list) or len(self.validation) != 2:
-            raise InputError("the validation set must be a pair (x_val, y_val)")
-        check_samples("the validation set", *self.validation)
+        validation = as_validation(self.validation)
         sizes, params = checked_sizes(self.sizes), trees.as_arrays(self.params)
         _check_updates(params, self.updates, len(sizes))
         self.execution.require(
@@ -73,7 +73,7 @@ class RoundGame(MixtureGame):
             params=params,
             updates=trees.as_arrays(trees.floats(params, self.updates)),
             sizes=sizes,
-            validation=tuple(trees.as_arrays(self.validation)),
+            validation=validation,
         )
         check_labels(self.metric, self.model, params, *self.validation)
         active = included(params, self.updates, sizes)

@@ -69,7 +69,7 @@ def brief_warnings() -> Iterator[None]:
 
 def show_table(table: pd.DataFrame, title: str = "", gap_after: int | None = None) -> None:
     """Print a small table, with a rule after row number `gap_after`."""
-    view = Table(title=Text(title), box=box.HORIZONTALS, title_justify="left")
+    view = Table(title=Text(title), box=box.HORIZONTALS, padding=(0, 0, 0, 1), title_justify="left")
     for name in table.columns:
         view.add_column(Text(str(name)), justify="right", overflow="fold")
     for number, row in enumerate(table.itertuples(index=False), 1):
@@ -81,7 +81,7 @@ def show_table(table: pd.DataFrame, title: str = "", gap_after: int | None = Non
 def show_best_and_worst(values: pd.DataFrame, title: str, each: int = 5) -> None:
     """Print both ends of the table in `values.csv`."""
     table = values.sort_values("rank")[["rank", "client", "samples", "noisy", "value", "total"]]
-    table["noisy"] = table["noisy"].map({0: "no", 1: "yes"}).fillna("")
+    table = table.assign(noisy=table["noisy"].map({0: "no", 1: "yes"})).dropna(axis=1, how="all")
     if len(table) <= 2 * each:
         return show_table(table, title)
     show_table(pd.concat([table.head(each), table.tail(each)]), title, gap_after=each)

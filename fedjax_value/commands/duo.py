@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array
+import pandas as pd
 
-from fedjax_value.client_value.exact import check_exact
-from fedjax_value.client_value.round_game import RoundGame
+from fedjax_value.client_value.whole_run import retraining_shapley
 from fedjax_value.commands import console, methods
 from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_choice, check_seed, with_preset
-from fedjax_value.core.checks import InputError, check_count, check_range
-from fedjax_value.core.round import Estimate, Round
+from fedjax_value.commands.options import Options, check_seed, with_preset
+from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.data.corruptions import noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition
 from fedjax_value.data.sources import load_dataset
@@ -29,7 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Duo(Options):
+class Duo(methods.Settings, Options):
     """Train honest and noisy users together, value each in every round, and show who helped."""
 
     users: int = 50
@@ -45,11 +43,8 @@ class Duo(Options):
     sigma: float = 0.1
     """The standard deviation of a noisy user's update."""
     method: tuple[str, ...] = ("duo",)
-    """One or more of duo, solo, loo and exact."""
-    tau: float = 0.3
-    """The cosine at which DuoShapley counts an update as fully aligned."""
-    alpha: float | None = None
-    """A fixed weight for Solo in DuoShapley. The default adapts it in each round."""
+    """One or more of duo, solo, loo, surrogate, path, exact, mr, tmr, or, retrain, permutation,
+    tmc, gtg, fedsv, complementary and random. The first fills values.csv."""
     beta: float = 0.8
     """The weight of the past in the moving average."""
     learning_rate: float = 0.05
@@ -82,20 +77,16 @@ def main(given: Duo) -> None:
         f"{options.users} honest and {options.noisy_users} noisy users, model {options.model}, "
         f"gamma {options.gamma:g}, sigma {options.sigma:g}, seed {options.seed}"
     )
-    record = {
-        "command": "duo",
-        "config": dataclasses.asdict(options),
-        "data": {"name": dataset.name, "sha256": dataset.digest},
-    }
-    out = folder.choose(options.out, "duo")
-    with folder.staged(out, options.overwrite, record) as scratch:
-        # A noisy user has no data, and claims the honest users' mean size.
-        noisy = np.arange(len(federation.clients)) >= options.users
-        claimed = round(federation.clients.num_samples / options.users)
-        run = _train(options, federation, noisy, claimed)
-        samples = np.where(noisy, claimed, federation.clients.sizes)
-        record["results"] = _report(options, federation, run, samples, noisy, scratch)
-    console.say(f"Results: {out}")
+    # A noisy user has no data, and claims the honest users' mean size.
+    noisy = np.arange(len(federation.clients)) >= options.users
+    claimed = round(federation.clients.num_samples / options.users)
+    samples = np.where(noisy, claimed, federation.clients.sizes)
+    with folder.results("duo", options, dataset) as (out, figures):
+        run, seconds = _train(options, federation, noisy, claimed)
+        values = _write_values(options, run, samples, noisy, out)
+        figures |= _report(options, federation, run, values[options.method[0]], out)
+        if len(values) > 1:
+            _compare(run, values, seconds, dataset.name, out)
 
 
 def _settled(given: Duo) -> Any:
@@ -112,34 +103,31 @@ def _settled(given: Duo) -> Any:
     check_choice("--model", options.model, MODELS)
     check_range("--gamma", options.gamma, 0, open_low=True)
     check_range("--sigma", options.sigma, 0)
-    check_range("--tau", options.tau, 0, open_low=True)
-    check_range("--alpha", options.alpha or 0, 0, 1)
     check_range("--beta", options.beta, 0, 1)
     if options.beta == 1:
         raise InputError("--beta must be below 1, or the moving average never leaves 0")
     check_range("--learning-rate", options.learning_rate, 0, open_low=True)
     check_seed(options.seed)
-    for name in options.method or [""]:
-        check_choice("--method", name, methods.BY_ROUND)
-    if "exact" in options.method:
-        check_exact(options.users + noisy)
+    methods.check(options.method, options, options.users + noisy)
     return options
 
 
-def _train(options: Duo, federation: Federation, noisy: np.ndarray, claimed: int) -> Run:
+def _train(
+    options: Duo, federation: Federation, noisy: np.ndarray, claimed: int
+) -> tuple[Run, dict[str, float]]:
     fed = fedavg(
         federation.apply,
         learning_rate=options.learning_rate,
         batch_size=options.batch_size,
         local_epochs=options.local_epochs,
     )
-    settings = methods.Settings(options.tau, options.alpha)
-
-    def value(round: Round, key: Array) -> dict[str, Estimate]:
-        game = RoundGame(
-            federation.apply, round.params, round.updates, round.sizes, federation.validation
-        )
-        return {name: methods.BY_ROUND[name](game, key, settings) for name in options.method}
+    corrupt = noisy_updates(noisy, sigma=options.sigma, size=claimed) if noisy.any() else None
+    start = fed, federation.params, federation.clients
+    common: dict[str, Any] = {"rounds": options.rounds, "corrupt": corrupt}
+    retrain = functools.partial(
+        retraining_shapley, *start, federation.validation, federation.key, **common
+    )
+    value = methods.Valuer(options.method, options, federation, options.rounds, retrain)
 
     with console.brief_warnings(), console.progress_bar("round", options.rounds) as advance:
 
@@ -148,31 +136,34 @@ def _train(options: Duo, federation: Federation, noisy: np.ndarray, claimed: int
             advance(f"test accuracy {accuracy:.3f}")
             return {"test_accuracy": accuracy}
 
-        return simulate(
-            fed,
-            federation.params,
-            federation.clients,
-            federation.key,
-            rounds=options.rounds,
-            corrupt=noisy_updates(noisy, sigma=options.sigma, size=claimed)
-            if noisy.any()
-            else None,
-            value=value,
-            on_round=on_round,
-            beta=options.beta,
+        run = simulate(
+            *start, federation.key, value=value, on_round=on_round, beta=options.beta, **common
         )
+    return run, value.seconds
+
+
+def _write_values(
+    options: Duo, run: Run, samples: Any, noisy: Any, out: Path
+) -> dict[str, pd.DataFrame]:
+    """Write each method's values and history. Those of all but the first carry its name."""
+    found = {}
+    for method in options.method:
+        ledger, suffix = run.ledgers[method], f"_{method}" if found else ""
+        if method in methods.WHOLE_RUN:  # One value has no moving average but itself.
+            ledger = dataclasses.replace(ledger, average=ledger.total)
+        found[method] = tables.values(ledger, samples, noisy)
+        tables.write(found[method], out / f"values{suffix}.csv")
+        tables.write(tables.history(run.history, method, ledger.ids), out / f"history{suffix}.csv")
+    return found
 
 
 def _report(
-    options: Duo, federation: Federation, run: Run, samples: Any, noisy: Any, out: Path
+    options: Duo, federation: Federation, run: Run, values: pd.DataFrame, out: Path
 ) -> dict[str, float]:
-    """Write the tables and plots, print the summary, and return its figures."""
-    method, data = options.method[0], federation.dataset
-    values, rounds = tables.values(run.ledger, samples, noisy), tables.rounds(run.history)
-    tables.write(values, out / "values.csv")
+    """Write the rounds and the plots, print the summary, and return its figures."""
+    method, data, noisy = options.method[0], federation.dataset, values["noisy"]
+    rounds = tables.rounds(run.history, method)
     tables.write(rounds, out / "rounds.csv")
-    tables.write(tables.history(run.history, method, run.ledger.ids), out / "history.csv")
-
     plots.values(values, out / "values.png", f"Who helped, by {method}\n{data.name}")
     plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", data.name)
     for column in {"alpha", "duo_alpha"} & set(rounds):
@@ -183,9 +174,40 @@ def _report(
     plots.partition(counts, data.class_names, out / "partition.png", title)
 
     console.show_best_and_worst(values, f"Best and worst users, by {method}")
+    if method == "duo" and (values["value"] < 0).all():
+        console.say(
+            "Duo's values can all be negative: one user's model is often worse than the shared one."
+        )
     results = {"test_accuracy": float(rounds["test_accuracy"].iloc[-1])}
     console.say(f"Test accuracy: {results['test_accuracy']:.3f}")
     if noisy.any():
         results["auc"] = scores.auc(values["value"], noisy)
         console.say(f"AUC of honest against noisy users: {results['auc']:.3f}")
     return results
+
+
+def _compare(
+    run: Run, values: dict[str, pd.DataFrame], seconds: dict[str, float], data: str, out: Path
+) -> None:
+    """Set the methods side by side, on their totals over the run."""
+    totals = pd.DataFrame({method: table["total"] for method, table in values.items()})
+    first = next(iter(values))
+    noisy = values[first]["noisy"]
+    summary = pd.DataFrame(
+        {
+            "method": method,
+            "evaluations": sum(
+                int(entry.estimates[method].evaluations)
+                for entry in run.history
+                if method in entry.estimates
+            ),
+            "seconds": seconds[method],
+            "spearman": scores.spearman(totals[method], totals[first]),
+            "auc": scores.auc(table["value"], noisy),
+        }
+        for method, table in values.items()
+    )
+    tables.write(summary, out / "comparison.csv")
+    title = f"Each user's total over the run, by method\n{data}"
+    plots.comparison(totals, noisy, out / "comparison.png", title)
+    console.show_table(summary, f"Methods (spearman: totals against {first}'s)")

@@ -77,14 +77,18 @@ def federate(
     seed: int,
     *,
     empty_clients: int = 0,
+    samples: int | None = None,
     validation_rows: int | None = None,
 ) -> Federation:
     """Split `dataset` by `partition(key, labels)`, and initialise one of `MODELS`.
 
     `empty_clients` are added after the others, for those who send updates without any data.
+    `samples` keeps a fixed draw of so many training rows.
     """
     split_key, holdout_key, model_key, key = jax.random.split(jax.random.key(seed), 4)
-    parts = [*partition(split_key, dataset.y_train), *[np.zeros(0, int)] * empty_clients]
+    kept = np.sort(np.random.default_rng(0).permutation(len(dataset.y_train))[:samples])
+    parts = [kept[part] for part in partition(split_key, dataset.y_train[kept])]
+    parts += [kept[:0]] * empty_clients
     clients = Clients.from_arrays(
         (dataset.scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts
     )

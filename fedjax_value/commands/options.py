@@ -1,11 +1,11 @@
 """Flags and presets."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedjax_value.core.checks import InputError
+from fedjax_value.core.checks import InputError, check_choice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,12 +32,6 @@ def with_preset(options: O, presets: Mapping[str, Mapping[str, Any]]) -> O:
     preset = presets[options.preset]
     missing = {name: value for name, value in preset.items() if getattr(options, name) is None}
     return dataclasses.replace(options, **missing)
-
-
-def check_choice(flag: str, value: Any, choices: Collection[str]) -> None:
-    """Raise unless `value` is one of `choices`."""
-    if value not in choices:
-        raise InputError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def check_seed(seed: int) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import jax
 
-from fedjax_value.core.checks import InputError, check_count
+from fedjax_value.core.checks import InputError, check_choice, check_count
 from fedjax_value.core.rewrite import for_cpu
 
 
@@ -34,8 +34,7 @@ class Execution:
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        if self.mode not in ("auto", "vmap", "cpu"):
-            raise InputError(f"mode must be 'auto', 'vmap' or 'cpu', not {self.mode!r}")
+        check_choice("mode", self.mode, ("auto", "vmap", "cpu"))
         for name in ("chunk", "rows", "memory", "workers"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

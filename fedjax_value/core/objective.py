@@ -10,10 +10,20 @@ from jaxtyping import Array
 
 from fedjax_value.core import trees
 from fedjax_value.core.batching import map_rows, sum_rows
+from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.execution import Execution
-from fedjax_value.core.metrics import Loss
+from fedjax_value.core.metrics import Loss, check_labels
 from fedjax_value.core.model import Model
 from fedjax_value.core.trees import PyTree
+
+
+def as_validation(pair: Any) -> tuple[PyTree, PyTree]:
+    """A checked `(x_val, y_val)`, as JAX arrays."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError("the validation set must be a pair (x_val, y_val)")
+    x, y = map(trees.as_inputs, pair)
+    check_samples("the validation set", x, y)
+    return x, y
 
 
 @jax.tree_util.register_static
@@ -24,6 +34,10 @@ class Objective:
     model: Model
     loss: Loss
     execution: Execution
+
+    def check(self, params: PyTree, data: Any) -> None:
+        """Raise if the labels of `data` don't suit the model."""
+        check_labels(self.loss, self.model, params, *data)
 
     def losses(self, trainable: PyTree, params: PyTree, data: Any) -> Array:
         """Each sample's loss, as a function to differentiate in `trainable`."""

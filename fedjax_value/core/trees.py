@@ -36,6 +36,22 @@ def as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(convert, tree)
 
 
+def as_inputs(tree: PyTree) -> PyTree:
+    """As `as_arrays`, for data: a list is one array, so several inputs are a tuple or a dict."""
+    return as_arrays(
+        jax.tree.map(lambda x: np.asarray(x) if _is_list(x) else x, tree, is_leaf=_is_list)
+    )
+
+
+def to_numpy(tree: PyTree) -> PyTree:
+    """As `as_inputs`, on the host."""
+    return jax.tree.map(np.asarray, tree, is_leaf=_is_list)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
 def floats(params: PyTree, tree: PyTree) -> PyTree:
     """`tree`, with None wherever `params` has a leaf that is not a float."""
     return jax.tree.map(lambda p, leaf: leaf if is_float(p) else None, params, tree)
@@ -70,6 +86,35 @@ def num_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def size(tree: PyTree) -> int:
+    """How many numbers a pytree holds."""
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def cast_like(like: PyTree, tree: PyTree) -> PyTree:
+    """`tree`, in the types of `like`."""
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), like, tree)
+
+
+@jax.jit
+def ravel(tree: PyTree) -> Float[Array, " d"]:
+    """Every leaf in one vector, of at least float32."""
+    return jnp.concatenate([widen(leaf).ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def unravel(like: PyTree, vector: Float[Array, " d"]) -> PyTree:
+    """The inverse of `ravel`, in the shapes and types of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    shaped = [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+    return cast_like(like, structure.unflatten(shaped))
+
+
+def pad_rows(leaf: Array, count: int) -> Array:
+    """Add rows of zeros, up to `count`."""
+    return jnp.concatenate([leaf, jnp.zeros((count - len(leaf), *leaf.shape[1:]), leaf.dtype)])
+
+
 def along_rows(vector: Array, leaf: Array) -> Array:
     """Reshape `vector` so that it broadcasts along the leading axis of `leaf`."""
     return vector.reshape(vector.shape + (1,) * (leaf.ndim - vector.ndim))
@@ -96,6 +141,11 @@ def row_maxima(stack: PyTree) -> Float[Array, " n"]:
     return jnp.stack([jnp.abs(m).max(1, initial=0) for m in rows(stack)]).max(0)
 
 
+def matmul(left: Any, right: Any) -> Array:
+    """A matrix product at full precision."""
+    return jnp.matmul(left, right, precision=FULL)
+
+
 def mix(weights: Float[Array, "*c n"], stack: PyTree) -> PyTree:
     """Weighted sums of the members: one matrix product a leaf."""
     return jax.tree.map(lambda x: jnp.tensordot(weights, widen(x), 1, precision=FULL), stack)
@@ -104,12 +154,12 @@ def mix(weights: Float[Array, "*c n"], stack: PyTree) -> PyTree:
 def dots(stack: PyTree, vector: PyTree) -> Float[Array, " n"]:
     """Each member's dot product with `vector`."""
     pairs = zip(rows(stack), jax.tree.leaves(vector), strict=True)
-    return jnp.asarray(sum(jnp.matmul(m, widen(v).ravel(), precision=FULL) for m, v in pairs))
+    return jnp.asarray(sum(matmul(m, widen(v).ravel()) for m, v in pairs))
 
 
 def gram(stack: PyTree) -> Float[Array, "n n"]:
     """The dot product of every pair of members."""
-    return jnp.asarray(sum(jnp.matmul(m, m.T, precision=FULL) for m in rows(stack)))
+    return jnp.asarray(sum(matmul(m, m.T) for m in rows(stack)))
 
 
 def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:

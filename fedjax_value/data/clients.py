@@ -35,7 +35,7 @@ class Clients:
         cls, datasets: Iterable[tuple[Any, Any]], ids: Sequence[Id] | None = None
     ) -> "Clients":
         """Gather each client's `(x, y)`. Ids are distinct strings or integers; 0, 1, … if None."""
-        datasets = [(_arrays(x), _arrays(y)) for x, y in datasets]
+        datasets = [(trees.to_numpy(x), trees.to_numpy(y)) for x, y in datasets]
         roster = Roster.of(range(len(datasets)) if ids is None else ids)
         names = roster.ids
         if len(names) != len(datasets):
@@ -89,11 +89,6 @@ class Clients:
 @functools.partial(jax.jit, static_argnums=1)
 def _owners(offsets: Array, count: int) -> Array:
     return jnp.searchsorted(offsets[1:], jnp.arange(count), side="right")
-
-
-def _arrays(tree: Any) -> PyTree:
-    """NumPy leaves. A list is read as one array, so use tuples and dicts for several inputs."""
-    return jax.tree.map(np.asarray, tree, is_leaf=lambda node: isinstance(node, list))
 
 
 def _check_alike(datasets: dict[Id, tuple[Any, Any]]) -> None:

@@ -6,17 +6,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
+import numpy as np
 from jaxtyping import Array
 
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
-from fedjax_value.core.checks import check_range
+from fedjax_value.core.checks import check_count, check_range
 from fedjax_value.core.ids import client_keys
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
+from fedjax_value.data.partitions import generator
 
 Corrupt = Callable[[Round, Array], Round]
+
+
+def flip_labels(
+    key: Array, labels: Any, share: float, *, num_classes: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give `share` of the samples a random other label. Returns the labels, and which changed."""
+    check_range("share", share, 0, 1)
+    labels, rng = np.asarray(labels), generator(key)
+    classes = check_count("num_classes", num_classes or int(labels.max()) + 1, 2)
+    flipped = rng.permutation(len(labels)) < round(share * len(labels))
+    others = (labels + rng.integers(1, classes, len(labels))) % classes
+    return np.where(flipped, others, labels).astype(labels.dtype), flipped
 
 
 def noisy_updates(noisy: Any, *, sigma: Any, size: Any = None) -> Corrupt:
@@ -37,8 +50,8 @@ def _send_noise(noisy: Array, sigma: Any, size: Any, round: Round, key: Array) -
     marked = noisy[round.cohort] & (round.cohort >= 0)
 
     def noise(update: PyTree, key: Array) -> PyTree:
-        flat, unflatten = ravel_pytree(update)  # One draw compiles much faster than one a leaf.
-        return unflatten((sigma * jax.random.normal(key, flat.shape)).astype(flat.dtype))
+        # One draw compiles much faster than one for each leaf.
+        return trees.unravel(update, sigma * jax.random.normal(key, (trees.size(update),)))
 
     sent = batched_map(
         lambda item: jax.lax.cond(item[0], noise, lambda update, _: update, *item[1:]),

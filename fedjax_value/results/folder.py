@@ -1,6 +1,7 @@
 """A run's folder, and its `run.json`."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import jax
 
 from fedjax_value.core.checks import InputError
+from fedjax_value.data.sources import Dataset
 
 FORMAT_VERSION = 1
 
@@ -33,7 +35,7 @@ def check_free(out: Path | None, overwrite: bool) -> None:
         raise InputError(f"--out {out} already holds {what}; choose another or pass --overwrite")
 
 
-def choose(out: Path | None, name: str) -> Path:
+def _choose(out: Path | None, name: str) -> Path:
     """Create `out`, or by default a new folder under `runs/`."""
     if out is None:
         Path("runs").mkdir(exist_ok=True)
@@ -45,26 +47,35 @@ def choose(out: Path | None, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def staged(out: Path, overwrite: bool, record: dict[str, Any]) -> Iterator[Path]:
-    """A scratch folder, whose files move into `out` beside `run.json` if the block succeeds.
+def results(command: str, options: Any, dataset: Dataset) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A scratch folder for a run's files, and a dict for its headline figures.
 
-    A failed run thus leaves an earlier one whole. `record` is read at the end, so the block can
-    add to it.
+    If the block succeeds, the files move into `options.out` beside `run.json`. A run that fails
+    thus leaves an earlier one whole.
     """
+    out, figures = _choose(options.out, command), {}
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
     try:
-        yield scratch
+        yield scratch, figures
     except BaseException:
         shutil.rmtree(scratch)
         with contextlib.suppress(OSError):  # It stays if it holds anything.
             out.rmdir()
         raise
     names = sorted(path.name for path in scratch.iterdir())
-    record = {"format_version": FORMAT_VERSION, **record, **environment(), "files": names}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "config": dataclasses.asdict(options),
+        "data": {"name": dataset.name, "sha256": dataset.digest},
+        **environment(),
+        "results": {name: None if value != value else value for name, value in figures.items()},
+        "files": names,
+    }
     text = json.dumps(record, indent=2, default=str)
     (scratch / "run.json").write_text(text + "\n", encoding="utf-8")
     if (out / "run.json").exists():
-        if not overwrite:
+        if not options.overwrite:
             raise InputError(f"another run finished in {out} meanwhile; this one is in {scratch}")
         earlier = json.loads((out / "run.json").read_text(encoding="utf-8")).get("files", [])
         for path in out.iterdir():
@@ -73,6 +84,7 @@ def staged(out: Path, overwrite: bool, record: dict[str, Any]) -> Iterator[Path]
     for name in [*names, "run.json"]:
         (scratch / name).replace(out / name)
     scratch.rmdir()
+    print(f"Results: {out}")
 
 
 def environment() -> dict[str, Any]:

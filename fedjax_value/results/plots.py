@@ -11,6 +11,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedjax_value.results import scores
+
 GOOD, BAD = "#0072B2", "#D55E00"  # Told apart with any kind of colour blindness.
 
 _STYLE: Any = {
@@ -36,20 +38,20 @@ def canvas(
         figure.savefig(path, dpi=120)
 
 
-def values(
-    table: pd.DataFrame, path: Path, title: str, groups: Sequence[str] = ("honest", "noisy")
-) -> None:
+def values(table: pd.DataFrame, path: Path, title: str) -> None:
     """Each client's moving average and total, by rank. `table` is that of `values.csv`."""
     with canvas(path, title, 2, sharex=True) as axes:
         labels = {"value": "value (moving average)", "total": "total over all rounds"}
         for ax, (column, label) in zip(axes, labels.items(), strict=True):
             for flag, colour in enumerate((GOOD, BAD)):
+                group = ("honest", "noisy")[flag]
                 part = table[(table["noisy"] == 1) == flag]
                 if len(part):
-                    ax.bar(part["rank"], part[column], color=colour, label=groups[flag])
+                    ax.bar(part["rank"], part[column], color=colour, label=group)
             ax.axhline(0, color="0.3", linewidth=0.8)
             ax.set_ylabel(label)
-        axes[0].legend()
+        if table["noisy"].any():
+            axes[0].legend()
         if len(table) <= 80:
             axes[1].set_xticks(table["rank"], table["client"], rotation=90, fontsize=7)
             axes[1].set_xlabel("client, from the most helpful to the least")
@@ -83,3 +85,29 @@ def partition(counts: np.ndarray, classes: Sequence[str], path: Path, title: str
         marks = MaxNLocator(4, integer=True)
         key = bubbles.legend_elements("sizes", marks, func=lambda area: area / scale, fmt="{x:.0f}")
         ax.legend(*key, title="samples", loc="upper left", bbox_to_anchor=(1, 1), labelspacing=1.8)
+
+
+def comparison(totals: pd.DataFrame, noisy: Any, path: Path, title: str) -> None:
+    """Each method's totals against the first's. `totals` has a column for each method."""
+    first, *others = totals.columns
+    columns = min(len(others), 4)
+    rows = -(-len(others) // columns)
+    with canvas(path, title, rows, columns, squeeze=False) as axes:
+        for ax, method in zip(axes.flat, others, strict=False):
+            for flag, (label, colour) in enumerate({"honest": GOOD, "noisy": BAD}.items()):
+                part = totals[np.asarray(noisy) == flag]
+                if len(part):
+                    ax.scatter(part[first], part[method], 18, colour, label=label)
+            agreement = scores.spearman(totals[method], totals[first])
+            note = "all equal" if np.isnan(agreement) else f"Spearman {agreement:.2f}"
+            ax.set(xlabel=first, ylabel=method, title=f"{method}: {note}")
+        for ax in axes.flat[len(others) :]:
+            ax.set_visible(False)
+        axes.flat[0].legend()
+
+
+def lines(ax: Any, table: pd.DataFrame, x: str, y: str, by: str) -> None:
+    """A line of `y` against `x` for each value of `by`, with markers that differ."""
+    for number, (name, part) in enumerate(table.groupby(by, sort=False)):
+        ax.plot(part[x], part[y], marker="osD^vP*X<>ph"[number % 12], markersize=5, label=name)
+    ax.set(xlabel=x, ylabel=y.replace("_", " "))

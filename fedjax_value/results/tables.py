@@ -26,16 +26,16 @@ def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
     )
 
 
-def rounds(entries: Sequence[Entry]) -> pd.DataFrame:
+def rounds(entries: Sequence[Entry], first: str = "") -> pd.DataFrame:
     """A row for each round: its notes, its time, and each method's own numbers.
 
-    The first method's columns have plain names, such as `alpha`; the others' have a prefix.
+    The `first` method's columns have plain names, such as `alpha`; the others' have a prefix.
     """
     rows = []
     for number, entry in enumerate(entries):
         row = {"round": number, **(entry.notes or {}), "seconds": entry.seconds}
-        for position, (method, estimate) in enumerate(entry.estimates.items()):
-            prefix = f"{method}_" if position else ""
+        for method, estimate in entry.estimates.items():
+            prefix = "" if method == first else f"{method}_"
             numbers = {**estimate.info, "evaluations": estimate.evaluations}
             row |= {prefix + k: np.asarray(v)[()] for k, v in numbers.items() if np.ndim(v) == 0}
         rows.append(row)

@@ -14,6 +14,7 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.metrics import Loss
 from fedjax_value.core.model import Model
+from fedjax_value.core.objective import Objective
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -60,6 +61,11 @@ class LocalTraining:
     loss: Loss = dataclasses.field(metadata=STATIC)
     optimizer: optax.GradientTransformation | None = dataclasses.field(metadata=STATIC)
     execution: Execution = dataclasses.field(metadata=STATIC)
+
+    @property
+    def objective(self) -> Objective:
+        """The same loss, for a validation set."""
+        return Objective(self.model, self.loss, self.execution)
 
     def steps(self, size: Any) -> Any:
         """How many steps a client of this size takes in a round."""

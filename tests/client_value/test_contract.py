@@ -7,20 +7,30 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value.core.trees import take
-from tests.toys import close, round_game, round_parts
+from tests.toys import KEY, close, round_game, round_parts
 
 FIXED_COST = {
     "solo": fv.solo,
     "loo": fv.leave_one_out,
     "duo": fv.duo_shapley,
     "exact": fv.exact_shapley,
+    "tmr": lambda game: fv.tmr_shapley(game, round_tolerance=0),
+    "path": fv.path_values,
+    "permutation": lambda game: fv.permutation_shapley(game, KEY, permutations=10),
+    "fedsv": lambda game: fv.fedsv(game, KEY, permutations=10),
+    "complementary": lambda game: fv.complementary_shapley(game, KEY, sweeps=4),
+    "random": lambda game: fv.random_values(game, KEY),
+    "surrogate": lambda game: fv.surrogate_shapley(game, KEY, refine=3, debias=20, check=4),
 }
-ALL = FIXED_COST
+ALL = FIXED_COST | {
+    "tmc": lambda game: fv.tmc_shapley(game, KEY, max_permutations=40),
+    "gtg": lambda game: fv.gtg_shapley(game, KEY, round_tolerance=0, max_permutations=40),
+}
 
 
 @pytest.mark.parametrize("name", FIXED_COST)
 def test_jit_vmap_scan_and_the_other_mode_agree_with_a_plain_call(name):
-    rounds = [round_parts(5, seed) for seed in range(2)]
+    rounds = [round_parts(5, seed, scale=0.2) for seed in range(2)]
 
     def estimate(parts, **options):
         return FIXED_COST[name](round_game(*parts, **options))
@@ -46,3 +56,9 @@ def test_excluded_clients_get_0_and_leave_the_others_as_they_were(name):
     assert not estimate.values[estimate.excluded].any()
     close([estimate.values[kept], estimate.stderr[kept]], [without.values, without.stderr], 1e-4)
     assert estimate.evaluations == without.evaluations
+
+
+@pytest.mark.parametrize("name", sorted(set(ALL) - {"path", "random"}))
+def test_a_lone_client_gets_the_whole_gain(name):
+    game = round_game(*round_parts(1))
+    close(ALL[name](game).values, jnp.diff(game([[False], [True]])))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
+from fedjax_value.client_value import first_layer
 from tests.toys import (
     VALIDATION,
     close,
@@ -102,6 +103,27 @@ def test_a_new_closure_each_round_compiles_nothing(compilations):
 def test_a_host_game_under_jit_and_vmap():
     game = fv.Game(lambda masks: [float(row.sum()) ** 2 for row in masks], 4, host=True)
     close(jax.jit(jax.vmap(game))(MASKS.reshape(2, 8, 4)), MASKS.sum(1) ** 2)
+
+
+def shared_twice(p, x):
+    return jnp.tanh(x @ p["u"]) @ p["u"] @ p["w"]
+
+
+def scaled_first(p, x):
+    return (x * p["b"][0]) @ p["w"]
+
+
+@pytest.mark.parametrize("apply, found", [(network, 1), (shared_twice, None), (scaled_first, None)])
+def test_first_layer_outputs_are_mixed_only_where_that_is_exact(apply, found):
+    assert first_layer.find(apply, PARAMS, VALIDATION[0]) == found
+    model = {k: PARAMS[k] + np.tensordot(SIZES / SIZES.sum(), UPDATES[k], 1) for k in PARAMS}
+    game = fv.RoundGame(apply, *PARTS, VALIDATION)
+    close(game.outputs([SIZES / SIZES.sum()]), apply(model, VALIDATION[0]))
+
+
+def test_a_game_that_was_used_under_jit_still_works_outside():
+    game = round_game(*PARTS)
+    close([jax.jit(lambda: game(MASKS))(), game(MASKS)], [TRUTH, TRUTH])
 
 
 X, Y = VALIDATION

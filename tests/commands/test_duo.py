@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from fedjax_value import cli
+from fedjax_value.commands import methods
 from fedjax_value.results import plots
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +57,17 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_a_finished_one(capsys, mo
     assert Path("out/mine.txt").exists() and not Path("out/alpha.png").exists()
 
 
+def test_every_method_on_one_run():
+    names = [*methods.BY_ROUND, *methods.WHOLE_RUN]
+    cli.main(["duo", "--users", "2", "--rounds", "1", "--out", "out", "--method", ",".join(names)])
+    assert pd.read_csv("out/comparison.csv")["method"].tolist() == names
+    assert Path("out/comparison.png").exists() and "alpha" in pd.read_csv("out/rounds.csv")
+    exact = pd.read_csv("out/values_exact.csv")["total"]
+    # With three clients and one round, all of these see every coalition of the same game.
+    for name in ("surrogate", "mr", "tmr", "or", "retrain"):
+        np.testing.assert_allclose(pd.read_csv(f"out/values_{name}.csv")["total"], exact, atol=3e-3)
+
+
 def test_flags_override_the_paper_preset():
     rng = np.random.default_rng(0)
     x, y = rng.integers(256, size=(200, 16, 16), dtype="u1"), np.arange(200) % 3
@@ -75,6 +87,8 @@ def test_flags_override_the_paper_preset():
         ("--data no_such_set", "no_such_set"),
         ("--data cut.npz", "cut.npz"),
         ("--method exact", "limited to 20 players, not 75"),
+        ("--method retrain --users 10", "limited to 12 clients, not 15"),
+        ("--method surrogate --debias 9", "pass debias=148 or more"),
         ("--method shap", "--method must be one of"),
         ("--model vgg", "--model must be one of"),
         ("--preset slow", "--preset must be one of"),

@@ -23,3 +23,10 @@ def test_noisy_clients_send_noise_keyed_on_their_ids_and_claim_a_size():
 def test_a_negative_sigma():
     with pytest.raises(fv.InputError, match="sigma"):
         fv.noisy_updates([True], sigma=-1)
+
+
+def test_flipped_labels_are_always_other_labels():
+    labels = np.arange(3000) % 3
+    changed, flipped = fv.flip_labels(KEY, labels, 0.1)
+    assert flipped.sum() == 300 and ((changed != labels) == flipped).all()
+    assert len(set(zip(labels[flipped], changed[flipped], strict=True))) == 6

@@ -1,0 +1,95 @@
+"""DuoShapley's Table 1: the seconds that each method takes to value one round of the CNN."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import numpy as np
+import timing
+import torch
+import torch_loop
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.client_value import surrogate_game
+from fedjax_value.commands import methods
+from fedjax_value.commands.federation import federate
+from fedjax_value.core.trees import take
+
+SETTINGS = methods.Settings(tau=1.0, check=0)
+TIMED = ("solo", "loo", "duo", "surrogate", "path")
+COUNTED = ("mr", "tmr", "gtg", "tmc", "permutation", "complementary")
+
+
+@dataclasses.dataclass(frozen=True)
+class DuoTable:
+    """Time every method on one round. * marks a count of evaluations times their cost."""
+
+    data: str | None = None
+    """As in duo.py. The default is the shipped subset."""
+    users: tuple[int, ...] = (5, 10, 50, 100)
+    repeats: int = 2
+    patience: float = 10.0
+    """Cells that would take more seconds than this are extrapolated."""
+
+
+def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]:
+    split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=0.5)
+    f = federate(dataset, "cnn", split, seed=0)
+    fed = fv.fedavg(f.apply, learning_rate=0.05, batch_size=64, local_epochs=1)
+    r, key = fed.train(fed.init(f.params, f.key), f.clients), f.key
+    game = fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation)
+
+    def run(name: str, game: Any = game) -> fv.Estimate:
+        return methods.BY_ROUND[name](game, key, SETTINGS)
+
+    loop = torch_loop.Loop(f.params, channels_last=True)
+    updates = torch.stack([torch_loop.vector(take(r.updates, i)) for i in range(users)])
+    tensors = torch_loop.vector(f.params), updates, torch.tensor(np.asarray(r.sizes, "f4"))
+    tensors = *(t.to(loop.device) for t in tensors), loop.tensors(*f.validation)
+    masks = np.random.default_rng(0).random((24, users)) < 0.5
+
+    jobs = {name: functools.partial(run, name) for name in TIMED} | {"batch": lambda: game(masks)}
+    for job in jobs.values():
+        timing.seconds(job)
+    loop.accuracy(tensors[0], tensors[-1])
+    jobs["duo, PyTorch channels-last"] = functools.partial(loop.duo, *tensors, SETTINGS.tau)
+    times = timing.race(jobs, options.repeats)
+    each = times.pop("batch") / len(masks)
+    cells: dict[str, Any] = dict(times)
+
+    # The surrogate's stand-in has nearly the real game's values, so a sampler stops on it about
+    # where it would on the real game. That gives its count without hours of evaluations.
+    stand_in = surrogate_game.fit(game, game.inner_products(), game.observe_extremes(), None)
+    for name in COUNTED:
+        if name in ("mr", "tmr") and users > 20:
+            cells[name] = "refused"
+            continue
+        estimate = run(name, stand_in)
+        count = int(estimate.evaluations)
+        if count * each <= options.patience:
+            run(name)
+            cells[name] = timing.seconds(functools.partial(run, name))
+        else:
+            capped = "" if estimate.info.get("converged", True) else ", at its cap"
+            cells[name] = f"{count * each:,.0f}* ({count:,} evaluations{capped})"
+            times[name] = count * each
+    for name in ("gtg", "tmc"):
+        cells[f"{name} ÷ duo"] = times.get(name, cells[name]) / times["duo"]
+    return cells | {"surrogate ÷ duo": times["surrogate"] / times["duo"]}
+
+
+def main(options: DuoTable) -> None:
+    timing.show_machine()
+    dataset = fv.load_dataset(options.data)
+    print(f"data: {dataset.name}")
+    warnings.simplefilter("ignore", fv.ValuationWarning)
+    columns = {f"{users} users": column(dataset, users, options) for users in options.users}
+    names = next(iter(columns.values()))
+    rows = [{"method": name} | {k: cells[name] for k, cells in columns.items()} for name in names]
+    timing.show("Seconds a round", rows)
+
+
+if __name__ == "__main__":
+    launch(DuoTable, main)

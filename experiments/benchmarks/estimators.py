@@ -1,0 +1,190 @@
+"""Where the surrogate fails, how it scales, and whether the error bars are honest."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import timing
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands.federation import federate
+from fedjax_value.commands.recording import Recording
+from fedjax_value.results import scores
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimators:
+    """Measure the estimators' accuracy on real MLP rounds."""
+
+    data: str | None = None
+    """As in duo.py. The default is the shipped subset."""
+    tables: tuple[str, ...] = ("failures", "coverage", "large")
+    """Which tables to measure."""
+    seeds: int = 200
+    """Draws of each sampler in the coverage table."""
+    sweeps: int = 40
+    """Sweeps of real permutations in the 50-user reference."""
+
+
+def games(
+    dataset: fv.Dataset,
+    rounds: tuple[int, ...],
+    *,
+    model: str = "narrow-mlp",
+    users: int = 10,
+    gamma: float = 0.5,
+    seed: int = 0,
+    noisy: int = 0,
+    sigma: float = 0.0,
+    giant: bool = False,
+    **training: Any,
+) -> list[fv.RoundGame]:
+    """The games of the given rounds of one run."""
+
+    def split(key: jax.Array, labels: np.ndarray) -> list[np.ndarray]:
+        shared = len(labels) // 10 if giant else len(labels)
+        rows = np.asarray(jax.random.permutation(key, len(labels))) if giant else np.arange(shared)
+        parts = fv.dirichlet_partition(key, labels[rows[:shared]], users - noisy - giant, gamma)
+        return [rows[part] for part in parts] + [rows[shared:]] * giant
+
+    def keep(report: fv.Report) -> fv.RoundGame | None:
+        r = report.round
+        if int(r.index) in rounds:
+            return fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation)
+
+    f = federate(dataset, model, split, seed, empty_clients=noisy)
+    fed = fv.fedavg(
+        f.apply, **{"learning_rate": 0.05, "batch_size": 64, "local_epochs": 1} | training
+    )
+    marked, size = np.arange(users) >= users - noisy, f.clients.num_samples // (users - noisy)
+    run = fv.simulate(
+        fed,
+        f.params,
+        f.clients,
+        f.key,
+        rounds=max(rounds) + 1,
+        on_round=keep,
+        corrupt=fv.noisy_updates(marked, sigma=sigma, size=size) if noisy else None,
+    )
+    return [run.history[t].notes for t in rounds]
+
+
+CONDITIONS = {
+    "the paper's settings": {},
+    "10 local epochs": {"local_epochs": 10},
+    "rate 0.3": {"learning_rate": 0.3},
+    "3 noisy users, σ = 0.1": {"noisy": 3, "sigma": 0.1},
+    "3 noisy users, σ = 1": {"noisy": 3, "sigma": 1.0},
+    "one client holds 90%": {"giant": True},
+}
+
+
+def failures(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
+    everything = []
+    for condition, settings in CONDITIONS.items():
+        rows = []
+        for seed, gamma in enumerate((0.1, 1.0, 10.0), 1):
+            for game in games(dataset, (0, 3, 10), gamma=gamma, seed=seed, **settings):
+                exact, key = fv.exact_shapley(game).values, jax.random.key(len(rows))
+                plain = fv.surrogate_shapley(game, key, check=8)
+                refined = fv.surrogate_shapley(game, key, refine=60)
+                errors = (scores.relative_error(e.values, exact) for e in (plain, refined))
+                spearman = scores.spearman(plain.values, exact)
+                rows.append(
+                    [*errors, spearman, float(plain.info["check_error"]), not plain.info["trusted"]]
+                )
+        table = pd.DataFrame(rows, columns=["error", "refined", "spearman", "guess", "warned"])
+        everything.append(table)
+        yield {
+            "condition": condition,
+            "median error": table["error"].median(),
+            "worst": table["error"].max(),
+            "Spearman": table["spearman"].mean(),
+            "median with `refine=6n`": table["refined"].median(),
+            "median `check_error`": table["guess"].median(),
+            "warned": f"{table['warned'].sum()} of {len(table)}",
+        }
+    table = pd.concat(everything)
+    bands = table.groupby(pd.cut(table["error"], [0, 0.1, 0.2, np.inf]), observed=True)["warned"]
+    timing.show("Warnings by true error", bands.agg(["sum", "count"]).reset_index())
+
+
+def coverage(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
+    found = [g for gamma in (0.1, 1.0) for g in games(dataset, (1, 20), gamma=gamma)]
+    samplers = {
+        "permutation": fv.permutation_shapley,
+        "complementary": fv.complementary_shapley,
+        "TMC": functools.partial(fv.tmc_shapley, tolerance=0),
+        "GTG": functools.partial(fv.gtg_shapley, tolerance=0, round_tolerance=0),
+        "surrogate, `debias=2n`": functools.partial(fv.surrogate_shapley, debias=20),
+        "surrogate, `debias=10n`": functools.partial(fv.surrogate_shapley, debias=100),
+    }
+    recordings = [Recording.of(game) for game in found]
+    for name, sampler in samplers.items():
+        shares = []
+        for recording in recordings:
+            game = recording.output_game() if "surrogate" in name else recording.game()
+            draws = [sampler(game, jax.random.key(seed)) for seed in range(options.seeds)]
+            values, stderr = np.array([(e.values, e.stderr) for e in draws]).transpose(1, 0, 2)
+            shares.append((np.abs(values - recording.exact) <= 1.96 * stderr).mean())
+        yield {
+            "sampler": name,
+            "covered": np.mean(shares),
+            "lowest game": min(shares),
+            "highest": max(shares),
+        }
+
+
+def large(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
+    for gamma in (0.1, 0.5, 10.0):
+        for t, game in zip(
+            (1, 30), games(dataset, (1, 30), model="mlp", users=50, gamma=gamma), strict=True
+        ):
+            key = jax.random.key(t)
+            reference, error = latin_reference(game, options.sweeps, seed=t)
+            surrogate = fv.surrogate_shapley(game, key)
+            yield {
+                "γ": gamma,
+                "round": t,
+                "reference's own error": error,
+                "surrogate: error": scores.relative_error(surrogate.values, reference),
+                "surrogate: Spearman": scores.spearman(surrogate.values, reference),
+                "Duo: Spearman": scores.spearman(fv.duo_shapley(game, tau=0.3).values, reference),
+            }
+
+
+def latin_reference(game: fv.RoundGame, sweeps: int, seed: int) -> tuple[np.ndarray, float]:
+    """Shapley values from real evaluations alone, and their relative standard error.
+
+    A sweep is n permutations in which each client takes each place once. Sweeps are independent.
+    """
+    rng, count, means = np.random.default_rng(seed), game.num_players, []
+    for _ in range(sweeps):
+        places = rng.permutation(count)[
+            (rng.permutation(count) + np.arange(count)[:, None]) % count
+        ]
+        masks = places[:, None] < np.arange(count + 1)[:, None]
+        table = np.asarray(game(masks.reshape(-1, count))).reshape(count, -1)
+        means.append(np.take_along_axis(np.diff(table), places, 1).mean(0))
+    values = np.mean(means, 0)
+    return values, np.sqrt(np.var(means, 0, ddof=1).sum() / sweeps) / np.linalg.norm(values)
+
+
+def main(options: Estimators) -> None:
+    timing.show_machine()
+    dataset = fv.load_dataset(options.data)
+    print(f"data: {dataset.name}")
+    warnings.simplefilter("ignore", fv.ValuationWarning)
+    for name in options.tables:
+        measure = {"failures": failures, "coverage": coverage, "large": large}[name]
+        timing.show(name, list(measure(options, dataset)))
+
+
+if __name__ == "__main__":
+    launch(Estimators, main)

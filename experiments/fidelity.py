@@ -1,0 +1,242 @@
+"""How near each method comes to the exact Shapley value, on real rounds. See `--help`."""
+
+import dataclasses
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import console, methods
+from fedjax_value.commands.federation import MODELS, Federation, federate
+from fedjax_value.commands.options import Options, check_seed, with_preset
+from fedjax_value.commands.recording import Recording
+from fedjax_value.core.checks import check_choice, check_count, check_range
+from fedjax_value.results import folder, plots, scores, tables
+
+PRESETS = {
+    "quick": {"model": "narrow-mlp", "rounds": 20, "late": 40},
+    "paper": {"model": "cnn", "data": "cifar10", "rounds": 100, "late": 99},
+}
+FIGURE_8 = ("mr", "tmr", "tmc", "gtg", "solo", "loo", "duo", "surrogate", "permutation")
+SETTINGS = methods.Settings(tau=1.0, check=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fidelity(Options):
+    """Compare every method with the exact Shapley value, at 5 users and at 10."""
+
+    parts: tuple[str, ...] = ("five", "ten")
+    """five is DuoShapley's Figure 8; ten adds relative error, Spearman and cost."""
+    model: str | None = None
+    """narrow-mlp (quick), cnn (paper), mlp or small-cnn."""
+    rounds: int | None = None
+    """five: the rounds whose values are averaged. 20 (quick), 100 (paper)."""
+    late: int | None = None
+    """ten: the late round that is valued, besides round 1. 40 (quick), 99 (paper)."""
+    gammas: tuple[float, ...] = (0.05, 0.1, 0.3, 0.5, 1, 3, 10)
+    """The levels of heterogeneity."""
+    samples: int | None = None
+    """Use only so many training samples."""
+    validation: int | None = None
+    """Use only so many validation rows."""
+    repeats: int = 3
+    """ten: draws of each sampler on each game."""
+    seed: int = 0
+    cache: Path | None = None
+    """A folder that keeps the evaluated games, so that a stopped or repeated run reuses them."""
+
+
+def recordings(
+    options: Fidelity, dataset: fv.Dataset, users: int, gamma: float, rounds: list[int]
+) -> list[Recording]:
+    """The games of the given rounds of one run, with every coalition evaluated."""
+    shape = options.model, options.samples, options.validation, options.seed, users, float(gamma)
+    stem = "-".join(map(str, (dataset.digest[:12], *shape)))
+    paths = [options.cache / f"{stem}-{t}.npz" for t in rounds] if options.cache else []
+    if paths and all(path.exists() for path in paths):
+        return [Recording.load(path) for path in paths]
+    split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=gamma)
+    f: Federation = federate(
+        dataset,
+        options.model,
+        split,
+        options.seed,
+        samples=options.samples,
+        validation_rows=options.validation,
+    )
+
+    def record(report: fv.Report) -> Recording | None:
+        r = report.round
+        if int(r.index) in rounds:
+            return Recording.of(fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation))
+
+    fed = fv.fedavg(f.apply, learning_rate=0.05, batch_size=64, local_epochs=1)
+    run = fv.simulate(fed, f.params, f.clients, f.key, rounds=max(rounds) + 1, on_round=record)
+    found = [run.history[t].notes for t in rounds]
+    for recording, path in zip(found, paths, strict=False):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        recording.save(path)
+    return found
+
+
+def five(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[str, Any]]:
+    """The distance of each method's moving average from that of the exact values."""
+    averages = dict.fromkeys(FIGURE_8, 0.0)
+    for t, recording in enumerate(recordings(options, dataset, 5, gamma, [*range(options.rounds)])):
+        key = jax.random.fold_in(jax.random.key(options.seed), t)
+        for name in FIGURE_8:
+            estimate = methods.BY_ROUND[name](recording.output_game(), key, SETTINGS)
+            averages[name] = fv.moving_average(averages[name], estimate.values)
+    for name in FIGURE_8[1:]:
+        distance = scores.cosine_distance(averages[name], averages["mr"])
+        yield {"gamma": gamma, "method": name, "cosine_distance": distance}
+
+
+def contenders(recording: Recording) -> Iterator[tuple[str, Any, Callable]]:
+    """Each method at each budget, as a function from a key to an estimate."""
+    game, outputs = recording.game(), recording.output_game()
+    for name in ("solo", "loo", "duo", "complementary", "permutation", "tmc", "gtg"):
+        chosen = outputs if name == "duo" else game
+        yield name, "default", functools.partial(methods.BY_ROUND[name], chosen, s=SETTINGS)
+    for refine in (0, 20, 60, 200):
+        run = functools.partial(fv.surrogate_shapley, outputs, refine=refine)
+        yield "surrogate", f"refine={refine}", run
+    for cap in (10, 20, 40, 80, 160, 320, 1000):
+        # With their stopping rule off and no round skipped, so that more budget always helps.
+        limits = {"max_permutations": cap, "convergence": 0}
+        yield "tmc", cap, functools.partial(fv.tmc_shapley, game, **limits)
+        yield "gtg", cap, functools.partial(fv.gtg_shapley, game, round_tolerance=0, **limits)
+    if importlib.util.find_spec("shapiq"):
+        for name in ("KernelSHAP", "SVARM"):
+            for budget in (22, 64, 128, 220, 320, 480, 720, 960):
+                yield f"shapiq {name}", budget, functools.partial(peer, recording, name, budget)
+
+
+def peer(recording: Recording, name: str, budget: int, key: jax.Array) -> fv.Estimate:
+    """One of shapiq's estimators, with its pairing trick, charged for distinct coalitions only."""
+    import shapiq
+
+    seen, count = set(), len(recording.sizes)
+
+    def game(masks: np.ndarray) -> np.ndarray:
+        seen.update(row.tobytes() for row in masks)
+        return (recording.lookup(masks) - recording.values[0]).astype(float)
+
+    seed = int(jax.random.bits(key))
+    estimator = getattr(shapiq, name)(n=count, pairing_trick=True, random_state=seed)
+    found = estimator.approximate(budget, game)
+    values = np.array([found[(i,)] for i in range(count)])
+    return fv.Estimate(values, np.zeros(count), np.zeros(count, bool), len(seen))
+
+
+def ten(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[str, Any]]:
+    """Each method's error on an early round and a late one."""
+    rounds = sorted({1, options.late})
+    for t, recording in zip(rounds, recordings(options, dataset, 10, gamma, rounds), strict=True):
+        exact = recording.exact
+        for name, budget, run in contenders(recording):
+            for key in jax.random.split(jax.random.key(options.seed), options.repeats):
+                estimate = run(key)
+                yield {
+                    "gamma": gamma,
+                    "round": t,
+                    "method": name,
+                    "budget": str(budget),
+                    "evaluations": int(estimate.evaluations),
+                    "relative_error": scores.relative_error(estimate.values, exact),
+                    "spearman": scores.spearman(estimate.values, exact),
+                    "cosine_distance": scores.cosine_distance(estimate.values, exact),
+                }
+
+
+def report_five(table: pd.DataFrame, out: Path, data: str) -> None:
+    with plots.canvas(out / "five.png", f"Distance from the exact values, 5 users\n{data}") as ax:
+        plots.lines(ax, table, "gamma", "cosine_distance", "method")
+        ax.set_xscale("log")
+        ax.set_yscale("symlog", linthresh=1e-4)
+        ax.set_ylim(bottom=0)
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    summary = table.groupby("method", sort=False)["cosine_distance"].agg(["mean", "max"])
+    console.show_table(summary.reset_index(), "Cosine distance, 5 users")
+
+
+def report_ten(table: pd.DataFrame, out: Path, data: str) -> None:
+    summary = table.groupby(["method", "budget"], sort=False, as_index=False).agg(
+        evaluations=("evaluations", "mean"),
+        median_error=("relative_error", "median"),
+        worst_error=("relative_error", "max"),
+        spearman=("spearman", "mean"),
+    )
+    tables.write(summary, out / "summary.csv")
+    plain = ["default", "refine=0", "refine=20"]
+    console.show_table(summary[summary["budget"].isin(plain)], "Against the exact values, 10 users")
+
+    curves = summary[(summary["budget"] != "default") | ~summary["method"].isin(["tmc", "gtg"])]
+    with plots.canvas(out / "cost.png", f"Error against cost, 10 users\n{data}", size=(9, 5)) as ax:
+        plots.lines(ax, curves, "evaluations", "median_error", "method")
+        ax.set(
+            xscale="log", yscale="log", xlabel="real evaluations (all 1,024 give the exact value)"
+        )
+        ax.set_ylabel("median relative L2 error")
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    defaults = table[table["budget"].isin(plain[:2])].groupby(["method", "gamma"], sort=False)
+    means = defaults[["relative_error", "spearman"]].mean().reset_index()
+    with plots.canvas(
+        out / "ten.png", f"By heterogeneity, 10 users\n{data}", 1, 2, (11, 4.5)
+    ) as axes:
+        for ax, column in zip(axes, ("relative_error", "spearman"), strict=True):
+            plots.lines(ax, means, "gamma", column, "method")
+            ax.set_xscale("log")
+        axes[0].set_yscale("log")
+        axes[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+    target = summary.loc[summary["budget"] == "refine=0", "median_error"].item()
+    for name, curve in curves[curves["budget"].str.isdigit()].groupby("method", sort=False):
+        errors, costs = np.log(curve["median_error"].cummin()), np.log(curve["evaluations"])
+        needed = np.exp(np.interp(-np.log(target), -errors, costs))
+        bound = "over " if errors.min() > np.log(target) else ""
+        console.say(
+            f"{name} matches the surrogate's {target:.3f} at {bound}{needed:.0f} evaluations"
+        )
+
+
+PARTS = {"five": (five, report_five), "ten": (ten, report_ten)}
+
+
+def main(given: Fidelity) -> None:
+    options = with_preset(given, PRESETS)
+    check_choice("--model", options.model, MODELS)
+    for part in options.parts:
+        check_choice("--parts", part, PARTS)
+    for flag in ("rounds", "late", "repeats", "samples", "validation"):
+        if getattr(options, flag) is not None:
+            check_count(f"--{flag}", getattr(options, flag))
+    check_range("--gammas", options.gammas or 0, 0, open_low=True)
+    check_seed(options.seed)
+    folder.check_free(options.out, options.overwrite)
+    dataset = fv.load_dataset(options.data)
+    console.say(f"Data: {dataset.name}")
+    if "ten" in options.parts and not importlib.util.find_spec("shapiq"):
+        console.say('shapiq is left out: install it with pip install ".[bench]"')
+    with folder.results("fidelity", options, dataset) as (out, _), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Truncation zeroes whole rounds, which the errors show.
+        for part in options.parts:
+            (measure, report), rows = PARTS[part], []
+            with console.progress_bar(part, len(options.gammas)) as advance:
+                for gamma in options.gammas:
+                    rows += measure(options, dataset, gamma)
+                    advance(f"gamma {gamma:g}")
+            tables.write(pd.DataFrame(rows), out / f"{part}.csv")
+            report(pd.DataFrame(rows), out, f"{dataset.name}, {options.model}")
+
+
+if __name__ == "__main__":
+    launch(Fidelity, main)

@@ -1,0 +1,100 @@
+"""Random coalitions and orders of arrival, and the errors of means taken over them.
+
+A draw depends on a player's rank among the active players, and not on how many are excluded. So
+under one key, the others get exactly what they would have got without an excluded player.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from fedjax_value.core import trees
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def arrivals(
+    key: Array, active: Bool[Array, " n"], count: int, *, guided: bool = False
+) -> Int[Array, "count n"]:
+    """Each player's place, from 0, in `count` uniform permutations. The excluded come last.
+
+    With `guided`, the active players take turns to lead.
+    """
+    ranks = jnp.cumsum(active) - 1
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ranks)
+    tickets = jax.vmap(lambda key: jax.random.uniform(key, (count,)), out_axes=1)(keys)
+    leads = guided & (ranks == jnp.arange(count)[:, None] % jnp.maximum(active.sum(), 1))
+    return jnp.argsort(jnp.argsort(jnp.where(active, tickets - leads, 2), axis=1), axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def latin_arrivals(key: Array, active: Bool[Array, " n"], sweeps: int) -> Int[Array, "sweeps n n"]:
+    """Sweeps of uniform permutations in which every active player takes every place once.
+
+    With m active players, only the first m permutations of a sweep count.
+    """
+    count, slots = jnp.maximum(active.sum(), 1), jnp.arange(len(active))
+    seat_key, place_key = jax.random.split(key)
+    seats, places = arrivals(seat_key, active, sweeps), arrivals(place_key, slots < count, sweeps)
+    square = jax.vmap(lambda seats, places: places[(seats + slots[:, None]) % count])
+    return jnp.where(active, square(seats, places), len(active) - 1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def kernel_coalitions(key: Array, active: Bool[Array, " n"], count: int) -> Bool[Array, "count n"]:
+    """Coalitions of 2 to m − 2 players, drawn by the Shapley kernel. Empty ones if m < 4."""
+    size_key, order_key = jax.random.split(key)
+    sizes, players = jnp.arange(len(active)), active.sum()
+    mass = jnp.cumsum(trees.ratio((sizes >= 2) & (sizes <= players - 2), sizes * (players - sizes)))
+    drawn = jnp.searchsorted(mass, mass[-1] * (1 - jax.random.uniform(size_key, (count,))))
+    return arrivals(order_key, active, count) < drawn[:, None]
+
+
+@jax.jit
+def first_occurrences(masks: Bool[Array, "c n"]) -> Int[Array, " c"]:
+    """For each row, the index of the first row that equals it."""
+    padded = jnp.pad(masks, ((0, 0), (0, -masks.shape[1] % 32))).reshape(len(masks), -1, 32)
+    words = (padded.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(-1)
+    order = jnp.lexsort(words.T)  # Stable, so the first of equal rows stays first.
+    fresh = jnp.append(True, (words[order[1:]] != words[order[:-1]]).any(1))
+    starts = jax.lax.cummax(jnp.where(fresh, jnp.arange(len(masks)), 0))
+    return jnp.zeros_like(order).at[order].set(order[starts])
+
+
+def widened(variance: Array, freedom: Array) -> Float[Array, " n"]:
+    """A standard error such that ±1.96 of it is Student's 95% interval. Infinite for one draw."""
+    from scipy.special import stdtrit  # A dependency of JAX, which is slow to import.
+
+    grid = np.append(np.arange(1, 31), [60, 120, 1000])
+    factor = jnp.interp(jnp.asarray(freedom, float), grid, stdtrit(grid, 0.975) / 1.96)
+    return jnp.where(freedom > 0, factor * jnp.sqrt(variance), jnp.inf)
+
+
+@jax.jit
+def plain_mean(samples: Float[Array, "draws n"]) -> tuple[Array, Array]:
+    """The mean of independent draws, and its standard error."""
+    freedom = len(samples) - 1
+    return samples.mean(0), widened(samples.var(0) / max(freedom, 1), jnp.array(freedom))
+
+
+@jax.jit
+def stratified_mean(
+    samples: Float[Array, "sweeps strata n"], used: Bool[Array, " strata"]
+) -> tuple[Array, Array]:
+    """The mean and its standard error, where every sweep draws once from each used stratum."""
+    sweeps, strata = len(samples), jnp.maximum(used.sum(), 1)
+    samples = jnp.where(used[:, None], samples, 0)
+    parts = samples.var(0) / max(sweeps - 1, 1)
+    return samples.mean(0).sum(0) / strata, stratified_error(parts, strata, sweeps)
+
+
+@jax.jit
+def stratified_error(parts: Float[Array, "strata n"], strata: Any, sweeps: Any) -> Array:
+    """The standard error of a mean over strata, given the variance of each stratum's mean."""
+    # Satterthwaite's degrees of freedom: few, if a few strata hold most of the variance.
+    concentration = (trees.shares(parts.T) ** 2).sum(1)
+    freedom = (sweeps - 1) / jnp.maximum(concentration, 1 / strata)
+    return widened(parts.sum(0) / strata**2, freedom)

@@ -1,0 +1,174 @@
+"""Surrogate Shapley: the Shapley value of a cheap stand-in that is fitted to Duo's evaluations."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool
+
+from fedjax_value.client_value import draws
+from fedjax_value.client_value.estimates import finish, require_mixture
+from fedjax_value.client_value.exact import all_coalitions, from_table
+from fedjax_value.client_value.games import BaseGame, MixtureGame
+from fedjax_value.client_value.sampling import marginals, prefixes
+from fedjax_value.client_value.surrogate_game import SurrogateGame, fit, refinements
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError, ValuationWarning, check_count, is_concrete
+from fedjax_value.core.round import Estimate
+
+_MOST_ENUMERATED = 14
+_PERMUTATIONS = 400
+_MOST_REFINEMENTS = 2048
+# The self-check's error, above which the values are not trusted. BENCHMARKS.md shows how it fares.
+_TRUSTED_BELOW = 0.15
+# In `debias`, the clients' pooled variance counts as this many extra draws for each client. Under
+# accuracy most residuals are exactly 0, so a client's own few draws often show no spread at all.
+_POOLED_DRAWS = 4
+
+
+def surrogate_shapley(
+    game: BaseGame,
+    key: Array,
+    *,
+    refine: int = 0,
+    debias: int = 0,
+    check: int = 0,
+    sweeps: int | None = None,
+) -> Estimate:
+    """Near-exact Shapley values from the 2n + 2 evaluations that DuoShapley makes.
+
+    The outputs of the Solo and leave-one-out models are interpolated to every other coalition, and
+    the metric is taken on those. That stand-in runs no model. It is enumerated up to 14 clients,
+    and sampled above that. The values always sum to v(N) − v(∅).
+
+    Args:
+        game: A `RoundGame` or an `OutputGame` with `gram`. Outputs should be smooth in the
+            weights, as logits and regression outputs are. The metric need not be.
+        key: The source of every draw.
+        refine: Further real coalitions to fit, chosen where the stand-in is least sure.
+        debias: Further real evaluations, for an unbiased estimate of what the stand-in misses.
+            At least 2(n − 1). Only with it does `stderr` cover the stand-in's bias.
+        check: Further real coalitions, held out to test the stand-in. `info` then has
+            `check_error`, a guess at the values' relative error, and `trusted`. Outside `jit`,
+            an untrusted result warns.
+        sweeps: Above 14 clients, sweeps of n permutations of the stand-in. None makes about
+            400 permutations, and at least two sweeps.
+    """
+    game = require_mixture(game, "surrogate_shapley", "use permutation_shapley")
+    count = game.num_players
+    sweeps = max(2, math.ceil(_PERMUTATIONS / count)) if sweeps is None else sweeps
+    check_budgets(count, refine, debias, check)
+    check_count("sweeps", sweeps)
+    refine_key, sample_key, debias_key, check_key = jax.random.split(key, 4)
+
+    gram = game.inner_products()
+    extra = None
+    if refine:
+        masks, needed = refinements(game.sizes, game.active, gram, refine_key, refine)
+        extra = masks, needed, game.observe(masks, needed)
+    stand_in = fit(game, gram, game.observe_extremes(), extra)
+    evaluations = 2 * game.active.sum() + 2 + (extra[1].sum() if extra else 0)
+
+    if count <= _MOST_ENUMERATED:
+        table = stand_in.evaluate(*all_coalitions(game.active))
+        values, stderr = from_table(table, game.active), 0.0
+    else:
+        values, stderr = _sampled(stand_in, sample_key, sweeps)
+
+    info = {}
+    if check:
+        masks = draws.kernel_coalitions(check_key, game.active, check)
+        residuals, fresh = _residuals(game, stand_in, masks)
+        info, evaluations = _verdict(residuals, fresh, values), evaluations + fresh.sum()
+        _warn_if_untrusted(info)
+    if debias:
+        places = draws.arrivals(debias_key, game.active, debias // max(count - 3, 1))
+        masks = prefixes(places, game.active)
+        residuals, fresh = _residuals(game, stand_in, masks.reshape(-1, count))
+        bias, error = _pooled_mean(marginals(residuals.reshape(-1, count + 1), places), game.active)
+        values, stderr = values + bias, jnp.hypot(stderr, error)
+        evaluations += fresh.sum()
+    return finish(game, values, evaluations, stderr=stderr, info=info)
+
+
+def check_budgets(count: int, refine: int, debias: int, check: int) -> None:
+    """Refuse budgets that the method cannot use on `count` clients."""
+    check_count("check", check, 0)
+    if check_count("refine", refine, 0) > _MOST_REFINEMENTS:
+        raise InputError(f"refine is limited to {_MOST_REFINEMENTS}; spend the rest on debias")
+    if 0 < check_count("debias", debias, 0) < 2 * (count - 1):
+        raise InputError(
+            f"debias={debias} is too small for two permutations of {count} clients: "
+            f"pass debias={2 * (count - 1)} or more, or 0"
+        )
+
+
+def _sampled(stand_in: SurrogateGame, key: Array, sweeps: int) -> tuple[Array, Array]:
+    """Latin sweeps. Masks are built a chunk at a time, since together they take n³ bytes."""
+    places, recipes, needed = _latin_plan(key, stand_in.active, sweeps)
+    table = stand_in.evaluate_built(
+        Partial(_prefix_masks, places, stand_in.active), recipes, needed
+    )
+    return _latin_mean(table, places, stand_in.active)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _latin_plan(key: Array, active: Array, sweeps: int) -> tuple[Array, Any, Array]:
+    count, players = len(active), active.sum()
+    orders, sizes = jnp.divmod(jnp.arange(sweeps * count * (count + 1)), count + 1)
+    places = draws.latin_arrivals(key, active, sweeps).reshape(-1, count)
+    return places, (orders, sizes), (orders % count < players) & (sizes <= players)
+
+
+def _prefix_masks(places: Array, active: Array, recipes: Any) -> Bool[Array, "c n"]:
+    orders, sizes = recipes
+    return (places[orders] < sizes[:, None]) & active
+
+
+@jax.jit
+def _latin_mean(table: Array, places: Array, active: Array) -> tuple[Array, Array]:
+    count = len(active)
+    used = jnp.arange(count) < active.sum()
+    gains = marginals(table.reshape(-1, count + 1), places).reshape(-1, count, count)
+    # A stratum is a place in the order of arrival: sort each player's gains by it.
+    rows = jnp.argsort(jnp.where(used[:, None], places.reshape(gains.shape), count), axis=1)
+    return draws.stratified_mean(jnp.take_along_axis(gains, rows, axis=1), used)
+
+
+def _residuals(game: MixtureGame, stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
+    """v − ṽ on each coalition, and which of them took a real evaluation."""
+    first = draws.first_occurrences(masks)
+    fresh = (first == jnp.arange(len(masks))) & ~stand_in.knows(masks)
+    gaps = game.evaluate(masks, fresh) - stand_in.evaluate(masks, fresh)
+    return jnp.where(fresh, gaps, 0)[first], fresh
+
+
+@jax.jit
+def _pooled_mean(samples: Array, active: Array) -> tuple[Array, Array]:
+    freedom = len(samples) - 1
+    variances = jnp.where(active, samples.var(0) * len(samples) / max(freedom, 1), 0)
+    pooled = trees.ratio(variances.sum(), active.sum())
+    variances = (freedom * variances + _POOLED_DRAWS * pooled) / (freedom + _POOLED_DRAWS)
+    return samples.mean(0), draws.widened(variances / len(samples), freedom + _POOLED_DRAWS)
+
+
+@jax.jit
+def _verdict(residuals: Array, fresh: Array, values: Array) -> dict[str, Array]:
+    """The held-out error in v, as a share of the length of the values."""
+    error = jnp.sqrt(trees.ratio(jnp.where(fresh, residuals**2, 0).sum(), fresh.sum()))
+    relative = jnp.where(error == 0, 0, error / jnp.linalg.norm(values))
+    return {"check_error": relative, "trusted": relative < _TRUSTED_BELOW}
+
+
+def _warn_if_untrusted(info: dict[str, Array]) -> None:
+    if is_concrete(info) and not info["trusted"]:
+        warnings.warn(
+            f"the surrogate failed its self-check: the values may be off by "
+            f"{info['check_error']:.0%} or so; add refine or debias, or sample permutations",
+            ValuationWarning,
+            stacklevel=3,
+        )

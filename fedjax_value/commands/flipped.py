@@ -1,0 +1,104 @@
+"""The federation of the sample experiments: skewed clients, some of whose labels are wrong."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_value.commands.federation import MODELS, Federation, federate
+from fedjax_value.commands.options import Options, check_seed
+from fedjax_value.core.checks import check_choice, check_count, check_range
+from fedjax_value.data.corruptions import flip_labels
+from fedjax_value.data.partitions import dirichlet_partition, shard_partition
+from fedjax_value.data.sources import Dataset, load_dataset
+from fedjax_value.results import folder
+from fedjax_value.training.fedavg import FedAvg, fedavg
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {"users": 20, "partition": "dirichlet", "participation": 1.0, "rounds": 20},
+    "paper": {
+        "data": "mnist",
+        "users": 100,
+        "partition": "shards",
+        "participation": 0.1,
+        "rounds": 100,
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flipped(Options):
+    """The flags that the sample experiments share."""
+
+    users: int | None = None
+    """Clients: 20 (quick), 100 (paper)."""
+    rounds: int | None = None
+    """Rounds of federated averaging: 20 (quick), 100 (paper)."""
+    participation: float | None = None
+    """The share of the clients in each round: 1 (quick), 0.1 (paper)."""
+    partition: str | None = None
+    """dirichlet (quick), or shards (paper): two label-sorted shards for each client."""
+    gamma: float = 0.5
+    """The Dirichlet concentration. Lower is more skewed."""
+    flip: float = 0.1
+    """The share of the training labels that are changed to a random other class."""
+    samples: int | None = None
+    """Use only so many training samples."""
+    model: str = "mlp"
+    """mlp, small-cnn (the paper's for CIFAR-10), narrow-mlp or cnn."""
+    learning_rate: float = 0.01
+    """The rate of local SGD."""
+    batch_size: int = 10
+    """Samples in a local step."""
+    local_epochs: int = 5
+    """Passes over a client's data in each round."""
+    depth: int = 20
+    """For how many rounds a sample's effect is followed."""
+    rank: int = 20
+    """Eigenpairs in each sketch of the curvature."""
+    subspace: int = 50
+    """Directions in the shared basis."""
+    seed: int = 0
+    """Fixes the split, the flips, the first model and the batches."""
+
+
+def load(options: Any) -> Dataset:
+    """Check the flags of a `Flipped`, with its preset filled in, and load its data."""
+    for name in ("users", "rounds", "batch_size", "local_epochs", "depth", "rank", "subspace"):
+        check_count(f"--{name.replace('_', '-')}", getattr(options, name))
+    check_count("--samples", 1 if options.samples is None else options.samples)
+    check_choice("--model", options.model, MODELS)
+    check_choice("--partition", options.partition, ("dirichlet", "shards"))
+    check_range("--participation", options.participation, 0, 1, open_low=True)
+    check_range("--gamma", options.gamma, 0, open_low=True)
+    check_range("--learning-rate", options.learning_rate, 0, open_low=True)
+    check_range("--flip", options.flip, 0, 1)
+    check_seed(options.seed)
+    folder.check_free(options.out, options.overwrite)
+    return load_dataset(options.data)
+
+
+def build(options: Any, dataset: Dataset, seed: int) -> tuple[FedAvg, Federation, np.ndarray]:
+    """The training rule, the federation, and which of its samples have a flipped label."""
+    split = functools.partial(shard_partition, num_clients=options.users)
+    if options.partition == "dirichlet":
+        split = functools.partial(
+            dirichlet_partition, num_clients=options.users, concentration=options.gamma
+        )
+    clean = federate(dataset, options.model, split, seed, samples=options.samples)
+    key = jax.random.fold_in(jax.random.key(seed), 2**31)
+    labels, flipped = flip_labels(
+        key, clean.clients.y, options.flip, num_classes=dataset.num_classes
+    )
+    clients = dataclasses.replace(clean.clients, y=jnp.asarray(labels))
+    fed = fedavg(
+        clean.apply,
+        learning_rate=options.learning_rate,
+        batch_size=options.batch_size,
+        local_epochs=options.local_epochs,
+        participation=options.participation,
+    )
+    return fed, dataclasses.replace(clean, clients=clients), flipped

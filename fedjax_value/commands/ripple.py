@@ -1,0 +1,147 @@
+"""Ripple Shapley's experiment: one training run on partly wrong labels values every sample."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedjax_value.commands import console, flipped
+from fedjax_value.commands.federation import Federation
+from fedjax_value.commands.options import with_preset
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.round import Estimate
+from fedjax_value.results import folder, plots, sample_plots, scores, tables
+from fedjax_value.sample_value.accounts import SampleValues
+from fedjax_value.sample_value.ripple import VARIANTS, ripple_shapley
+from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.ledger import Ledger
+from fedjax_value.training.loop import Entry, Report
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ripple(flipped.Flipped):
+    """Train on partly flipped labels, value every sample, and show which helped and which hurt."""
+
+    variant: str = "corrected"
+    """corrected (finds most bad labels), sweep (fastest, nearest to retraining) or published."""
+    validation: str = "shared"
+    """For published: shared, or local for validation rows in each client's own mix of labels."""
+
+
+def main(given: Ripple) -> None:
+    """Run the experiment and write its folder."""
+    options = with_preset(given, flipped.PRESETS)
+    check_choice("--variant", options.variant, VARIANTS)
+    check_choice("--validation", options.validation, ("shared", "local"))
+    if options.validation == "local" and options.variant != "published":
+        raise InputError("--validation local is for --variant published")
+    dataset = flipped.load(options)
+    fed, federation, corrupted = flipped.build(options, dataset, options.seed)
+    console.say(federation.describe())
+    console.say(
+        f"{options.users} clients, {corrupted.sum():,} flipped labels, model {options.model}, "
+        f"variant {options.variant}, seed {options.seed}"
+    )
+    with folder.results("ripple", options, dataset) as (out, figures):
+        found, entries = _train(options, fed, federation)
+        _report_clients(options, federation, found, entries, out)
+        figures["test_accuracy"] = entries[-1].notes["test_accuracy"]
+        console.say(f"Test accuracy: {figures['test_accuracy']:.3f}")
+        figures |= _report_samples(options, federation, found, corrupted, out)
+
+
+def _train(options: Any, fed: FedAvg, f: Federation) -> tuple[SampleValues, list[Entry]]:
+    entries, began = [], time.perf_counter()
+    # The last step of the bar is the settling of the rounds that are still in the window.
+    with console.brief_warnings(), console.progress_bar("step", options.rounds + 1) as advance:
+
+        def on_round(report: Report) -> None:
+            nonlocal began
+            notes = {"test_accuracy": f.test_accuracy(report.state.params)}
+            entries.append(
+                Entry(np.asarray(report.round.cohort), {}, time.perf_counter() - began, notes)
+            )
+            last = len(entries) == options.rounds
+            advance(
+                "settling the last rounds"
+                if last
+                else f"test accuracy {notes['test_accuracy']:.3f}"
+            )
+            began = time.perf_counter()
+
+        found = ripple_shapley(
+            fed,
+            f.params,
+            f.clients,
+            f.validation,
+            f.key,
+            rounds=options.rounds,
+            depth=options.depth,
+            rank=options.rank,
+            subspace=options.subspace,
+            variant=options.variant,
+            validation=options.validation,
+            on_round=on_round,
+        )
+        found.values.block_until_ready()
+        advance("done")
+    return found, entries
+
+
+def _report_clients(
+    options: Ripple, f: Federation, found: SampleValues, entries: list[Entry], out: Path
+) -> None:
+    """A client's value in a round is all that the samples it used then came to earn."""
+    ledger = Ledger.start(f.clients.roster)
+    for entry, earned in zip(entries, np.asarray(found.by_round), strict=True):
+        zeros: Any = np.zeros(len(entry.cohort), np.float32)
+        entry.estimates["ripple"] = estimate = Estimate(earned[entry.cohort], zeros, zeros > 0, 0)
+        ledger = ledger.record(estimate, entry.cohort)
+    values, rounds = tables.values(ledger, f.clients.sizes), tables.rounds(entries, "ripple")
+    tables.write(values, out / "values.csv")
+    tables.write(rounds.drop(columns="evaluations"), out / "rounds.csv")
+    tables.write(tables.history(entries, "ripple", ledger.ids), out / "history.csv")
+    title = f"Clients, by Ripple Shapley ({options.variant})\n{f.dataset.name}"
+    plots.values(values, out / "values.png", title)
+    plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", f.dataset.name)
+    console.show_best_and_worst(values, "Best and worst clients", each=3)
+
+
+def _report_samples(
+    options: Ripple, f: Federation, found: SampleValues, corrupted: np.ndarray, out: Path
+) -> dict[str, float]:
+    data = f.dataset
+    samples = pd.DataFrame(
+        {
+            "client": np.asarray(f.clients.owners),
+            "sample": f.rows,
+            "label": np.asarray(f.clients.y),
+            "corrupted": corrupted.astype(int),
+            "drop": np.asarray(found.drop),
+            "ripple": np.asarray(found.ripple),
+            "value": np.asarray(found.values),
+        }
+    )
+    tables.write(samples, out / "samples.csv")
+    subtitle = f"Ripple Shapley ({options.variant}) on {data.name}"
+    sample_plots.distribution(samples, out / "samples.png", subtitle)
+    if data.x_train.ndim == 4:
+        sample_plots.gallery(samples, data, out / "images.png", subtitle)
+
+    ends = samples.sort_values("value", ascending=False)[
+        ["sample", "client", "label", "corrupted", "value"]
+    ]
+    ends = pd.concat([ends.head(5), ends.tail(5)]).assign(
+        label=lambda table: [data.class_names[label] for label in table["label"]],
+        corrupted=lambda table: table["corrupted"].map({0: "no", 1: "yes"}),
+    )
+    console.show_table(ends, "Most and least helpful samples", gap_after=5)
+    if corrupted.all() or not corrupted.any():
+        return {}
+    sample_plots.detection(samples, out / "detection.png", subtitle)
+    auc = scores.auc(samples["value"], corrupted)
+    console.say(f"AUC of clean against flipped labels: {auc:.3f}")
+    return {"auc": auc}

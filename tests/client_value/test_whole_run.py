@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import fedjax_value as fv
+from tests.toys import KEY, VALIDATION, brute_shapley, close, federation, flat, linear, model
+
+
+@pytest.mark.parametrize("participation", [1.0, 0.6])
+def test_retraining_against_separate_federations(participation):
+    clients = federation([6, 6, 0, 6], "abcd")
+    fed = fv.fedavg(linear, learning_rate=0.2, participation=participation)
+
+    def value(members):
+        params = model()
+        if members:
+            part = clients.subset(["abd"[i] for i in members])
+            params = fv.simulate(fed, params, part, KEY, rounds=2).params
+        return fv.negative_loss(linear(params, VALIDATION[0]), VALIDATION[1])
+
+    with pytest.warns(fv.ValuationWarning, match="'c' excluded"):
+        estimate = fv.retraining_shapley(
+            fed, model(), clients, VALIDATION, KEY, rounds=2, metric=fv.negative_loss
+        )
+    close(estimate.values, np.insert(brute_shapley(value, 3), 2, 0))
+    assert estimate.excluded.tolist() == [False, False, True, False]
+
+
+def test_retraining_refuses_13_clients():
+    with pytest.raises(fv.InputError, match="limited to 12 clients"):
+        fv.retraining_shapley(fv.fedavg(linear), model(), federation([1] * 13), VALIDATION, KEY)
+
+
+def test_or_s_full_coalition_is_the_trained_model():
+    fed, clients = fv.fedavg(linear, learning_rate=0.2), federation([5, 9, 3])
+    state, summed = fed.init(model(), KEY), fv.SummedUpdates.start(model(), 3)
+    for _ in range(3):
+        state, round = fed.step(state, clients)
+        summed = summed.add(round)
+    game = summed.game(linear, VALIDATION)
+    close(flat(game.outputs([[5 / 17, 9 / 17, 3 / 17]])), linear(state.params, VALIDATION[0]))

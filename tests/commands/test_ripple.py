@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedjax_value as fv
+from fedjax_value import cli
+from fedjax_value.results.scores import auc
+
+
+def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
+    flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
+    cli.main(["ripple", *flags.split(), "--out", str(tmp_path)])
+    samples, values = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("samples", "values"))
+    assert list(samples) == ["client", "sample", "label", "corrupted", "drop", "ripple", "value"]
+    changed = fv.load_dataset().y_train[samples["sample"]] != samples["label"]
+    assert (changed == samples["corrupted"]).all() and changed.sum() == 60
+    np.testing.assert_allclose(samples.groupby("client")["value"].sum(), values["total"], rtol=1e-3)
+    assert auc(samples["value"], changed) > 0.8 and values["noisy"].isna().all()
+    assert {"samples.png", "detection.png", "images.png"} < {p.name for p in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--variant paper", "--variant must be one of"),
+        ("--flip 1.5", "--flip"),
+        ("--participation 0", "--participation"),
+        ("--depth 0", "--depth"),
+        ("--validation local", "is for --variant published"),
+        ("--users 10001", "but there are 10000"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["ripple", *flags.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and message in line and not Path("runs").exists()

@@ -1,0 +1,45 @@
+"""The study scripts, at the smallest size that still shows their point."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+SCRIPTS = Path(__file__).parents[1] / "experiments"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def script(name, flags, table):
+        monkeypatch.setattr(sys, "argv", [name, *flags.split(), "--out", str(tmp_path)])
+        runpy.run_path(str(SCRIPTS / name), run_name="__main__")
+        return pd.read_csv(tmp_path / table)
+
+    return script
+
+
+def test_fidelity(run):
+    flags = "--gammas 1 --rounds 1 --late 1 --repeats 1 --samples 1000"
+    summary = run("fidelity.py", flags, "summary.csv").set_index(["method", "budget"])
+    surrogate, duo = summary.loc["surrogate", "refine=0"], summary.loc["duo", "default"]
+    assert surrogate["evaluations"] == duo["evaluations"] == 22
+    assert surrogate["median_error"] < duo["median_error"] / 5
+
+
+def test_pricing(run):
+    flags = "--users 4 --rounds 6 --samples 200 --depth 3 --rank 2 --subspace 4 --budget 10"
+    prices = run("pricing.py", flags, "prices.csv")
+    paid = prices.groupby("round")["payout"].sum()
+    np.testing.assert_allclose(paid[paid > 0], 10, rtol=1e-5)
+    early = prices[prices["client"] == "early"]
+    assert early["present"].tolist() == [1, 0, 0, 0, 0, 0]
+    assert (early["price"] != 0).tolist() == [True] * 3 + [False] * 3
+
+
+def test_ripple_fidelity(run):
+    flags = "--users 2 --rounds 2 --samples 100 --rank 2 --subspace 4 --repeats 1 --removals 20"
+    summary = run("ripple_fidelity.py", f"{flags} --no-sweeps", "summary.csv").set_index("method")
+    assert summary.loc["exact influence, trajectory", "spearman"] > 0.9
