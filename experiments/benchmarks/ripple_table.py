@@ -1,0 +1,145 @@
+"""Ripple Shapley's Table 1: cumulative seconds by round, training included."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import timing
+import torch_loop
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import flipped
+from fedjax_value.commands.federation import Federation
+from fedjax_value.commands.options import with_preset
+
+MARKS = (1, 10, 25, 50, 75, 100)
+
+
+@dataclasses.dataclass(frozen=True)
+class RippleTable:
+    """Time the paper's protocol: 100 clients of two shards each, 10 a round, five local epochs."""
+
+    data: str | None = None
+    """As in ripple.py. The default is the shipped subset."""
+    model: str = "mlp"
+    """mlp, or small-cnn for CIFAR-10."""
+    rounds: int = 100
+    slow_rounds: int = 10
+    """PyTorch and the published variant run this many rounds. Later cells are extrapolated (*)."""
+    repeats: int = 1
+    scaling: bool = False
+    """Also time a tenth of the samples."""
+
+
+def federation(
+    options: RippleTable, dataset: fv.Dataset, samples: int | None = None
+) -> tuple[fv.FedAvg, Federation]:
+    protocol = flipped.Flipped(preset="paper", model=options.model, samples=samples)
+    return flipped.build(with_preset(protocol, flipped.PRESETS), dataset, seed=0)[:2]
+
+
+def contenders(fed: fv.FedAvg, f: Federation) -> dict[str, Callable]:
+    """Each takes `rounds` and `on_round`."""
+    start = fed, f.params, f.clients
+    ripple = functools.partial(fv.ripple_shapley, *start, f.validation, f.key)
+    return {
+        "plain training": functools.partial(fv.simulate, *start, f.key),
+        "`sweep`": functools.partial(ripple, variant="sweep"),
+        "`corrected`": functools.partial(ripple, variant="corrected"),
+        "`exact_influence`": functools.partial(
+            fv.exact_influence, *start, f.validation, f.key, target="trajectory"
+        ),
+        "`published`": functools.partial(ripple, variant="published"),
+        "PyTorch, plain training": in_torch(fed, f),
+    }
+
+
+def in_torch(fed: fv.FedAvg, f: Federation) -> Callable:
+    loop, local = torch_loop.Loop(f.params, channels_last=True), fed.local
+    clients, start = loop.clients(f.clients), torch_loop.vector(f.params).to(loop.device)
+
+    def train(rounds: int, on_round: Callable) -> None:
+        model, rng = start, np.random.default_rng(0)
+        for _ in range(rounds):
+            cohort = [
+                clients[i] for i in rng.permutation(len(clients))[: fed.cohort_size(len(clients))]
+            ]
+            sizes = model.new_tensor([len(y) for _, y in cohort])
+            updates = loop.train(model, cohort, local.learning_rate, local.batch_size, local.epochs)
+            model = model + sizes @ updates / sizes.sum()
+            on_round(model[0].item())
+
+    return train
+
+
+def cumulative(run: Callable, rounds: int) -> list[float]:
+    """The time at the end of each round. The last includes whatever is settled at the end."""
+    stamps, began = [], time.perf_counter()
+    job = functools.partial(
+        run, rounds=rounds, on_round=lambda _: stamps.append(time.perf_counter() - began)
+    )
+    total = timing.seconds(job)
+    return [*stamps[:-1], total]
+
+
+def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
+    runs = contenders(*federation(options, dataset))
+    slow = min(options.slow_rounds, options.rounds)
+    lengths = {
+        name: slow if "published" in name or "PyTorch" in name else options.rounds for name in runs
+    }
+    laps, compiling = {name: [] for name in runs}, {}
+    for lap in range(options.repeats + 1):
+        for name, run in runs.items():
+            if lap:
+                laps[name].append(cumulative(run, lengths[name]))
+            else:  # A first run compiles. Some shapes depend on the number of rounds.
+                before = log.seconds
+                cumulative(run, 1 if "PyTorch" in name or "plain" in name else lengths[name])
+                compiling[name] = log.seconds - before
+
+    rows, plain = [], np.median(laps["plain training"], 0)[-1] / options.rounds
+    for name, found in laps.items():
+        times, row = np.median(found, 0), {"method": name}
+        each = times[-1] / len(times)
+        for mark in sorted({*(mark for mark in MARKS if mark < options.rounds), options.rounds}):
+            row[f"round {mark}"] = times[mark - 1] if mark <= len(times) else f"{mark * each:,.0f}*"
+        rows.append(row | {"÷ plain": each / plain, "compiling, once (s)": compiling[name]})
+    return rows
+
+
+def scaling(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
+    jobs = {}
+    for size in (len(dataset.y_train) // 10, len(dataset.y_train)):
+        runs = contenders(*federation(options, dataset, size))
+        for name in ("`sweep`", "`corrected`", "`exact_influence`"):
+            jobs[name, size] = functools.partial(runs[name], rounds=5)
+            log.warm(jobs[name, size])
+    times = timing.race(jobs, 3)
+    return [
+        {
+            "method": name,
+            "samples": size,
+            "seconds, 5 rounds": time,
+            "÷ a tenth": time / times[name, size // 10],
+        }
+        for (name, size), time in times.items()
+        if size == len(dataset.y_train)
+    ]
+
+
+def main(options: RippleTable) -> None:
+    timing.show_machine()
+    dataset, log = fv.load_dataset(options.data), timing.Compilations()
+    print(f"data: {dataset.name}; model: {options.model}")
+    timing.show("Cumulative seconds", table(options, dataset, log))
+    if options.scaling:
+        timing.show("Ten times the samples", scaling(options, dataset, log))
+
+
+if __name__ == "__main__":
+    launch(RippleTable, main)

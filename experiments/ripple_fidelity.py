@@ -1,0 +1,168 @@
+"""Sample values against really removing samples and training again. See `--help`."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import console, flipped
+from fedjax_value.commands.federation import Federation
+from fedjax_value.commands.options import check_seed, with_preset
+from fedjax_value.core.checks import check_count
+from fedjax_value.results import folder, plots, scores, tables
+
+PRESETS = {
+    "quick": flipped.PRESETS["quick"] | {"users": 10, "samples": 2000},
+    "paper": flipped.PRESETS["paper"],
+}
+SWEEPS = {"depth": (1, 3, 10), "rank": (5, 10), "subspace": (20, 100)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RippleFidelity(flipped.Flipped):
+    """Remove samples one at a time, retrain, and see which values foretold the rise in loss.
+
+    The truth is the rise in the validation loss, summed over the rounds, when a sample's weight is
+    0 and the batches stay the same.
+    """
+
+    repeats: int = 3
+    """How many seeds, counting from --seed."""
+    removals: int = 100
+    """How many samples, drawn at random, are removed for each seed. Each costs a training run."""
+    no_sweeps: bool = False
+    """Leave out the sweeps of depth, rank and subspace."""
+
+
+def retrained(fed: fv.FedAvg, f: Federation, rounds: int, removed: int | None) -> np.ndarray:
+    """The validation loss after each round of a run without one sample."""
+    run = fv.simulate(
+        fed,
+        f.params,
+        f.clients,
+        f.key,
+        rounds=rounds,
+        sample_weights=np.arange(f.clients.num_samples) != removed,
+        on_round=lambda report: fed.local.objective.value(report.state.params, f.validation),
+    )
+    return np.array([entry.notes for entry in run.history], float)
+
+
+def candidates(options: Any, fed: fv.FedAvg, f: Federation) -> Iterator[tuple[str, str, Any, Any]]:
+    """Each method's name, the setting that is varied and its value, and its sample values."""
+    arguments = fed, f.params, f.clients, f.validation, f.key
+    base = {name: getattr(options, name) for name in ("rounds", *SWEEPS)}
+
+    def ripple(variant: str, **changes: Any) -> fv.SampleValues:
+        return fv.ripple_shapley(*arguments, variant=variant, **base | changes)
+
+    for name, changes in {
+        "corrected": {"variant": "corrected"},
+        "sweep": {"variant": "sweep"},
+        "published": {"variant": "published"},
+        "published, local": {"variant": "published", "validation": "local"},
+    }.items():
+        found = ripple(**changes)
+        yield name, "", None, found.values
+        yield f"{name}: drop alone", "", None, found.drop
+    for target in ("trajectory", "final"):
+        found = fv.exact_influence(*arguments, rounds=options.rounds, target=target)
+        yield f"exact influence, {target}", "", None, found.values
+    for setting, values in ({} if options.no_sweeps else SWEEPS).items():
+        for value in values:
+            for variant in ("corrected", "sweep")[: 1 + (setting == "depth")]:
+                yield variant, setting, value, ripple(variant, **{setting: value}).values
+
+
+def measure(options: Any, dataset: fv.Dataset, seed: int, advance: Callable[[str], None]) -> Any:
+    fed, f, corrupted = flipped.build(options, dataset, seed)
+    chosen = np.random.default_rng(seed).permutation(len(corrupted))[: options.removals]
+    whole, rises = retrained(fed, f, options.rounds, None), []
+    for sample in chosen:
+        rises.append(retrained(fed, f, options.rounds, sample) - whole)
+        advance(f"seed {seed}")
+    summed, final = np.sum(rises, 1), np.array(rises)[:, -1]
+    points, rows = {"seed": seed, "corrupted": corrupted[chosen] * 1, "retraining": summed}, []
+    for method, setting, value, values in candidates(options, fed, f):
+        values = np.asarray(values)
+        rows.append(
+            {
+                "seed": seed,
+                "method": method,
+                "setting": setting,
+                "value": value,
+                "spearman": scores.spearman(values[chosen], summed),
+                "spearman_final": scores.spearman(values[chosen], final),
+                "auc": scores.auc(values, corrupted),
+            }
+        )
+        if not setting:
+            points[method] = values[chosen]
+    return pd.DataFrame(rows), pd.DataFrame(points)
+
+
+def draw(options: Any, table: pd.DataFrame, points: pd.DataFrame, out: Path, data: str) -> None:
+    shown = ["published", "corrected", "sweep", "exact influence, trajectory"]
+    with plots.canvas(
+        out / "retraining.png", f"Values against real retraining\n{data}", 1, 4
+    ) as axes:
+        for ax, method in zip(axes, shown, strict=True):
+            for flag, (label, colour) in enumerate(
+                {"clean": plots.GOOD, "flipped": plots.BAD}.items()
+            ):
+                part = points[points["corrupted"] == flag]
+                ax.scatter(part["retraining"], part[method], 10, colour, label=label)
+            ax.set(title=method, xlabel="rise in the summed loss on removal", ylabel="value")
+        axes[0].legend()
+    if options.no_sweeps:
+        return
+    with plots.canvas(
+        out / "sweeps.png", f"Depth, rank and subspace\n{data}", 2, 3, sharey="row"
+    ) as axes:
+        for column, setting in zip(axes.T, SWEEPS, strict=True):
+            varied = table[table["setting"] == setting]
+            plain = table[(table["setting"] == "") & table["method"].isin(varied["method"])]
+            both = pd.concat([varied, plain.assign(value=getattr(options, setting))])
+            means = both.groupby(["method", "value"], as_index=False)[["spearman", "auc"]].mean()
+            for ax, measure in zip(column, ("spearman", "auc"), strict=True):
+                plots.lines(
+                    ax, means.rename(columns={"value": setting}), setting, measure, "method"
+                )
+        axes[0, 0].legend()
+
+
+def main(given: RippleFidelity) -> None:
+    options = with_preset(given, PRESETS)
+    check_count("--removals", options.removals, 2)
+    check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
+    dataset = flipped.load(options)
+    console.say(f"Data: {dataset.name}")
+    seeds, removals = (
+        range(options.seed, options.seed + options.repeats),
+        min(options.removals, options.samples or np.inf, len(dataset.y_train)),
+    )
+    with folder.results("ripple-fidelity", options, dataset) as (out, _):
+        with (
+            console.brief_warnings(),
+            console.progress_bar("removal", len(seeds) * removals) as advance,
+        ):
+            results = [measure(options, dataset, seed, advance) for seed in seeds]
+        table, points = (pd.concat(parts) for parts in zip(*results, strict=True))
+        tables.write(table, out / "summary.csv")
+        tables.write(points, out / "removals.csv")
+        draw(options, table, points, out, dataset.name)
+        means = (
+            table[table["setting"] == ""]
+            .groupby("method", sort=False)[["spearman", "spearman_final", "auc"]]
+            .mean()
+        )
+        console.show_table(means.reset_index(), "Means over the seeds")
+
+
+if __name__ == "__main__":
+    launch(RippleFidelity, main)

@@ -1,0 +1,1 @@
+"""Values for single samples: Ripple Shapley, its parts, and exact influence."""

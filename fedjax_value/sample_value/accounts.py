@@ -1,0 +1,157 @@
+"""The samples' accounts, and the rounds that are still to be settled into them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import is_concrete
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.round import Round, included
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.training.fedavg import FedAvg, State
+from fedjax_value.training.local import Task
+
+T = TypeVar("T")
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class SampleValues:
+    """Values for N samples, in the order in which the clients' samples were given.
+
+    Attributes:
+        values: How much each sample lowered the validation loss. Higher means more helpful.
+        client_values: Their sum for each client.
+        params: The trained model.
+        drop: Ripple Shapley: the part of `values` earned in the rounds that used the sample.
+        ripple: Ripple Shapley: the part earned in later rounds.
+        by_round: Each client's value, by the round in which its samples were used.
+        trajectories: For each tracked sample, what it earned at depth 1, 2, …
+    """
+
+    values: Float[Array, " samples"]
+    client_values: Float[Array, " n"]
+    params: PyTree
+    drop: Any = None
+    ripple: Any = None
+    by_round: Any = None
+    trajectories: Any = None
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Past:
+    """What is kept of a round until it is settled. A blank one has the index -1.
+
+    Attributes:
+        params: The global model before it.
+        index: Its number.
+        cohort: Who took part.
+        tasks: What they trained on, which lets them replay it.
+        shares: Their weights in the aggregate. 0 for an excluded client.
+        gradient: The validation gradient after it.
+        updates: Their updates, where the variant keeps them.
+    """
+
+    params: PyTree
+    index: Int[Array, ""]
+    cohort: Int[Array, " m"]
+    tasks: Task
+    shares: Float[Array, " m"]
+    gradient: Float[Array, " d"]
+    updates: PyTree
+
+    @classmethod
+    def of(cls, fed: FedAvg, key: Array, clients: Clients, round: Round, gradient: Any) -> "Past":
+        """From a round of the run that `key` started."""
+        tasks = fed.tasks(State(round.params, key, round.index), clients, round.cohort)
+        shares = _shares(included(round.params, round.updates, round.sizes), round.sizes)
+        updates = trees.floats(round.params, round.updates)
+        return cls(round.params, round.index, round.cohort, tasks, shares, gradient, updates)
+
+    @property
+    def live(self) -> Array:
+        """False for a blank."""
+        return self.index >= 0
+
+    @property
+    @jax.jit
+    def cost(self) -> Array:
+        """For the batched map: each client's size, or 0 if it earns nothing."""
+        return jnp.where(self.shares > 0, self.tasks.size, 0)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accounts:
+    """What has been settled so far.
+
+    Attributes:
+        terms: A row for each sample, with a column for each term, such as drop and ripple.
+        by_round: As in `SampleValues`. Rounds past its length are not listed.
+        capacity: At least the largest client's size.
+    """
+
+    terms: Float[Array, "samples terms"]
+    by_round: Float[Array, "rounds n"]
+    capacity: int = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def start(cls, clients: Clients, terms: int, rounds: int) -> "Accounts":
+        """Empty accounts."""
+        largest = clients.num_samples
+        if is_concrete(clients.offsets):
+            largest = int(np.diff(np.asarray(clients.offsets)).max())
+        # A power of two, so that federations of about one shape share their compiled programs.
+        capacity = 1 << (largest - 1).bit_length()
+        return cls(
+            jnp.zeros((clients.num_samples, terms)), jnp.zeros((rounds, len(clients))), capacity
+        )
+
+    @jax.jit
+    def credit(self, past: Past, earnings: Float[Array, "m capacity terms"]) -> "Accounts":
+        """Add what the cohort's samples earned, weighted by their clients' shares."""
+        earnings = past.shares[:, None, None] * earnings
+        slots = jnp.arange(self.capacity)
+        own = slots < past.tasks.size[:, None]
+        rows = jnp.where(own, past.tasks.start[:, None] + slots, len(self.terms))
+        by_round = self.by_round
+        if len(by_round):
+            by_round = by_round.at[past.index, past.cohort].add(earnings.sum((1, 2)), mode="drop")
+        return Accounts(self.terms.at[rows].add(earnings, mode="drop"), by_round, self.capacity)
+
+    @jax.jit
+    def values(self, clients: Clients, params: PyTree) -> SampleValues:
+        """The sums by sample and by client."""
+        values = self.terms.sum(1)
+        by_client = jax.ops.segment_sum(values, clients.owners, len(clients))
+        return SampleValues(values, by_client, params, by_round=self.by_round)
+
+
+@jax.jit
+def _shares(kept: Array, sizes: Array) -> Array:
+    return trees.shares(jnp.where(kept, sizes, 0))
+
+
+def when(condition: Array, action: Callable[[T], T], state: T) -> T:
+    """`action(state)` if the condition holds. Outside `jit` it stays on the host's threads."""
+    if is_concrete(condition):
+        return action(state) if condition else state
+    return jax.lax.cond(condition, action, lambda state: state, state)
+
+
+def fold(action: Callable[[T, Any], T], state: T, items: Sequence[Any]) -> T:
+    """Run `action` over `items`: on the host outside `jit`, and inside it as one `scan`."""
+    if not items or is_concrete(state, items):
+        for item in items:
+            state = action(state, item)
+        return state
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *items)
+    return jax.lax.scan(lambda state, item: (action(state, item), None), state, stack)[0]

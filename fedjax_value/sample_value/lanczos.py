@@ -1,0 +1,103 @@
+"""Lanczos iteration that survives a breakdown.
+
+matfree 0.6.3 has no hook for one: past the operator's rank it returns wrong eigenvalues, and
+cutting its result short loses repeated ones. A restart has to happen inside the loop.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import check_count
+from fedjax_value.core.trees import PyTree, matmul
+
+# In units of the type's rounding error: what is left of a vector after projection, and an
+# eigenvalue beside the largest, count as zero below these.
+_BREAKDOWN, _NEGLIGIBLE = 100, 16
+
+
+def top_eigenpairs(
+    matvec: Callable[[PyTree], PyTree],
+    like: PyTree,
+    k: int,
+    key: Array,
+    *,
+    steps: int | None = None,
+) -> tuple[Float[Array, " k"], PyTree]:
+    """The k eigenpairs of largest magnitude of a symmetric operator.
+
+    Args:
+        matvec: The operator, on pytrees of floats.
+        like: A pytree of the shape that it takes.
+        k: How many pairs. Those beyond the operator's rank or dimension are zeros.
+        key: The source of the starting vectors.
+        steps: How many products to take. None is 2k + 60. It is enough where the spectrum falls
+            off, as a network's does; with as many as the dimension the result is exact.
+
+    Returns:
+        The values by falling magnitude, and orthonormal vectors with a leading axis k.
+    """
+    check_count("k", k)
+    steps = 2 * k + 60 if steps is None else check_count("steps", steps, k)
+    like = trees.as_arrays(like)
+
+    def flat(vector: Array) -> Array:
+        return trees.ravel(matvec(trees.unravel(like, vector)))
+
+    values, vectors = top_pairs(flat, trees.ravel(like), k, steps, key)
+    return values, jax.vmap(lambda vector: trees.unravel(like, vector))(vectors)
+
+
+def top_pairs(
+    matvec: Callable[[Array], Array], like: Float[Array, " d"], k: int, steps: int, key: Array
+) -> tuple[Float[Array, " k"], Float[Array, "k d"]]:
+    """`top_eigenpairs` on flat vectors."""
+    values, rotation, basis = lanczos(matvec, jnp.zeros_like(like), steps, key)
+    order = jnp.argsort(-jnp.abs(values))[:k]
+    values, rotation = values[order], rotation[order]
+    spare = jnp.abs(values) <= _NEGLIGIBLE * jnp.finfo(like.dtype).eps * jnp.abs(values[0])
+    pairs = trees.keep_rows(~spare, (values, matmul(rotation, basis)))
+    return jax.tree.map(lambda leaf: trees.pad_rows(leaf, k), pairs)
+
+
+def lanczos(
+    matvec: Callable[[Array], Array], start: Float[Array, " d"], steps: int, key: Array
+) -> tuple[Float[Array, " s"], Float[Array, "s s"], Float[Array, "s d"]]:
+    """Ritz values, and their vectors as the rows of `rotation @ basis`, with s = min(steps, d).
+
+    The basis is fully reorthogonalised. Where it spans an invariant subspace, or `start` is zero,
+    the iteration goes on from a random orthogonal vector.
+    """
+    steps = min(steps, len(start))
+
+    def advance(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        basis, projected, candidate = carry
+        vector, left = _orthonormalised(candidate, basis)
+
+        def restart() -> Array:
+            fresh = jax.random.uniform(jax.random.fold_in(key, step), start.shape, start.dtype)
+            return _orthonormalised(fresh - 0.5, basis)[0]
+
+        broke = left <= _BREAKDOWN * jnp.finfo(start.dtype).eps
+        vector = jax.lax.cond(broke, restart, lambda: vector)
+        basis, image = basis.at[step].set(vector), matvec(vector)
+        return basis, projected.at[step].set(matmul(basis, image)), image
+
+    empty = jnp.zeros((steps, len(start)), start.dtype), jnp.zeros((steps, steps), start.dtype)
+    basis, lower, _ = jax.lax.fori_loop(0, steps, advance, (*empty, start))
+    scale = jnp.abs(lower).max()
+    values, vectors = jnp.linalg.eigh(trees.ratio(lower + jnp.tril(lower, -1).T, scale))
+    return values * scale, vectors.T, basis
+
+
+def _orthonormalised(vector: Array, basis: Array) -> tuple[Array, Array]:
+    """The unit vector along what `basis` does not span, and the share of its length that is."""
+    vector = trees.ratio(vector, jnp.abs(vector).max())  # Its square must not over- or underflow.
+    before = jnp.linalg.norm(vector)
+    for _ in range(2):
+        vector -= matmul(matmul(basis, vector), basis)
+    after = jnp.linalg.norm(vector)
+    return trees.ratio(vector, after), trees.ratio(after, before)

@@ -1,0 +1,154 @@
+"""The server's side of the `published` and `corrected` variants: a shared subspace and its chain.
+
+The window holds the last `depth` rounds. When a round becomes the oldest, the later gradients are
+folded into one direction, and its clients replay their training against it.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from fedjax_value.core import trees
+from fedjax_value.core.batching import batched_map
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.trees import PyTree, matmul
+from fedjax_value.sample_value.accounts import Past
+from fedjax_value.sample_value.chain import carry_forward, many_steps, ripple_chain
+from fedjax_value.sample_value.client import ClientSide
+from fedjax_value.sample_value.lanczos import top_pairs
+from fedjax_value.sample_value.subspace import Subspace
+
+CURVATURE_SAMPLES = 200
+
+
+def lanczos_steps(rank: int) -> int:
+    """Half as many again as the pairs wanted, since the last Ritz pairs are the poorest."""
+    return rank + (rank + 1) // 2
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curvature:
+    """The window's Jacobians, from its oldest round to its newest.
+
+    Attributes:
+        cores: J − I for each round, in the current basis.
+        damping: The same for what the rest of a sample's own round does to it.
+        published: Whether directions outside the subspace are dropped, as in the paper's Eq. 17.
+    """
+
+    subspace: Subspace
+    cores: Float[Array, "depth m m"]
+    damping: Float[Array, "depth m m"]
+    published: bool = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def empty(cls, depth: int, size: int, dimension: int, published: bool) -> "Curvature":
+        """Identity Jacobians, in an empty subspace."""
+        zeros = jnp.zeros((depth, size, size))
+        return cls(Subspace.empty(size, dimension), zeros, zeros, published)
+
+    def observe(self, side: ClientSide, past: Past, updates: PyTree, rank: int) -> "Curvature":
+        """Take in the newest round, and forget the oldest."""
+        if not self.published:
+            return self._absorb(*_shared_sketch(side, past, updates, rank))
+        sketch = Partial(_own_sketch, side, _Rank(rank))
+        values, vectors = batched_map(sketch, past.tasks, side.local.execution, cost=past.cost)
+        values = (past.shares[:, None] * values).ravel()
+        effects = -side.local.learning_rate * values
+        return self._absorb(vectors.reshape(len(values), -1), values, effects, 0 * values)
+
+    @jax.jit
+    def idle(self) -> "Curvature":
+        """Move the window on by a round in which nothing happens."""
+        return self._pushed(self.subspace, self.cores, self.damping, 0, 0)
+
+    @jax.jit
+    def directions(self, gradients: tuple[Array, ...]) -> Float[Array, "2 d"]:
+        """What the oldest round's samples are measured against, for drop and for ripple."""
+        basis, first, later = self.subspace.basis, gradients[0], jnp.stack(gradients).at[0].set(0)
+        inside = matmul(later, basis.T)
+        folded = ripple_chain(self.cores.at[0].set(0), inside)[0]
+        both = jnp.stack([first, self._lifted(later.sum(0), inside.sum(0), folded)])
+        return both + matmul(matmul(matmul(both, basis.T), self.damping[0]), basis)
+
+    @jax.jit
+    def by_depth(
+        self, gradients: tuple[Array, ...], pushes: Float[Array, "k d"]
+    ) -> Float[Array, "k depth"]:
+        """−g_{t+r}ᵀ P_{t,r} b for each change b made in the oldest round, and each depth r."""
+        basis, stack = self.subspace.basis, jnp.stack(gradients)
+        pushes += matmul(matmul(matmul(pushes, basis.T), self.damping[0]), basis)
+        start = matmul(pushes, basis.T)
+        carried, inside = carry_forward(self.cores.at[0].set(0), start), matmul(stack, basis.T)
+        within = (carried * inside[:, None]).sum(-1).T
+        if self.published:
+            return -within.at[:, 0].set(0)
+        return -(matmul(pushes, stack.T) - matmul(start, inside.T) + within)
+
+    @jax.jit
+    def newest_gradient(self, gradient: Float[Array, " d"]) -> Float[Array, "depth d"]:
+        """Pᵀ·gradient for each round of the window: what its updates are priced against now."""
+        inside = matmul(self.subspace.basis, gradient)
+        only_last = jnp.zeros(self.cores.shape[:2]).at[-1].set(inside)
+        earlier = self._lifted(gradient, inside, ripple_chain(self.cores, only_last)[1:])
+        return jnp.vstack([earlier, gradient])
+
+    def _lifted(self, whole: Array, inside: Array, folded: Array) -> Array:
+        """Back to d dimensions. `corrected` adds the part of `whole` that the subspace lacks."""
+        if self.published:
+            return matmul(folded, self.subspace.basis)
+        return whole + matmul(folded - inside, self.subspace.basis)
+
+    @jax.jit
+    def _absorb(self, vectors: Array, values: Array, before: Array, during: Array) -> "Curvature":
+        subspace, turn, new = self.subspace.absorb(vectors, values)
+        cores, damping = (matmul(matmul(turn, c), turn.T) for c in (self.cores, self.damping))
+        core, own = (matmul(new * effect, new.T) for effect in (before, during))
+        return self._pushed(subspace, cores, damping, core, own)
+
+    def _pushed(
+        self, subspace: Subspace, cores: Array, damping: Array, *newest: Any
+    ) -> "Curvature":
+        cores, damping = (
+            jnp.roll(old, -1, 0).at[-1].set(new)
+            for old, new in zip((cores, damping), newest, strict=True)
+        )
+        return Curvature(subspace, cores, damping, self.published)
+
+
+@jax.tree_util.register_static
+class _Rank(int):
+    """A count that stays static inside a `Partial`."""
+
+
+def _own_sketch(side: ClientSide, rank: int, task: Any) -> tuple[Array, Array]:
+    return side.sketch(task, int(rank), lanczos_steps(rank), CURVATURE_SAMPLES)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _shared_sketch(
+    side: ClientSide, past: Past, updates: PyTree, rank: int
+) -> tuple[Array, Array, Array, Array]:
+    """One Lanczos run on Σ α_k H_k, each at its client's final model; and the round's effects."""
+    samples, local = -(-CURVATURE_SAMPLES // len(past.shares)), side.local
+
+    def matvec(vector: Array) -> Array:
+        products = batched_map(
+            lambda item: side.curvature(*item, vector, samples),
+            (past.tasks, updates),
+            local.execution,
+            cost=past.cost,
+        )
+        return matmul(past.shares, products)
+
+    # The run's start must not depend on who else takes part, or on their order.
+    key = jax.random.fold_in(jax.random.key(0), past.index)
+    values, vectors = top_pairs(matvec, past.gradient, rank, lanczos_steps(rank), key)
+    effects = many_steps(values, local.learning_rate, local.steps(past.tasks.size)[:, None])
+    return vectors, values, *trees.mix(past.shares, effects)
