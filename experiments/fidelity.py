@@ -16,9 +16,9 @@ import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import console, methods
 from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_seed, with_preset
+from fedjax_value.commands.options import Options, check_counts, check_seed, with_preset
 from fedjax_value.commands.recording import Recording
-from fedjax_value.core.checks import check_choice, check_count, check_range
+from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import folder, plots, scores, tables
 
 PRESETS = {
@@ -45,7 +45,7 @@ class Fidelity(Options):
     """The levels of heterogeneity."""
     samples: int | None = None
     """Use only so many training samples."""
-    validation: int | None = None
+    validation_rows: int | None = None
     """Use only so many validation rows."""
     repeats: int = 3
     """ten: draws of each sampler on each game."""
@@ -58,7 +58,14 @@ def recordings(
     options: Fidelity, dataset: fv.Dataset, users: int, gamma: float, rounds: list[int]
 ) -> list[Recording]:
     """The games of the given rounds of one run, with every coalition evaluated."""
-    shape = options.model, options.samples, options.validation, options.seed, users, float(gamma)
+    shape = (
+        options.model,
+        options.samples,
+        options.validation_rows,
+        options.seed,
+        users,
+        float(gamma),
+    )
     stem = "-".join(map(str, (dataset.digest[:12], *shape)))
     paths = [options.cache / f"{stem}-{t}.npz" for t in rounds] if options.cache else []
     if paths and all(path.exists() for path in paths):
@@ -70,7 +77,7 @@ def recordings(
         split,
         options.seed,
         samples=options.samples,
-        validation_rows=options.validation,
+        validation_rows=options.validation_rows,
     )
 
     def record(report: fv.Report) -> Recording | None:
@@ -216,9 +223,7 @@ def main(given: Fidelity) -> None:
     check_choice("--model", options.model, MODELS)
     for part in options.parts:
         check_choice("--parts", part, PARTS)
-    for flag in ("rounds", "late", "repeats", "samples", "validation"):
-        if getattr(options, flag) is not None:
-            check_count(f"--{flag}", getattr(options, flag))
+    check_counts(options, "rounds", "late", "repeats", "samples", "validation_rows")
     check_range("--gammas", options.gammas or 0, 0, open_low=True)
     check_seed(options.seed)
     folder.check_free(options.out, options.overwrite)

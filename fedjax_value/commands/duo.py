@@ -11,7 +11,7 @@ import pandas as pd
 from fedjax_value.client_value.whole_run import retraining_shapley
 from fedjax_value.commands import console, methods
 from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_seed, with_preset
+from fedjax_value.commands.options import Options, check_counts, check_seed, with_preset
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.data.corruptions import noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition
@@ -92,14 +92,11 @@ def main(given: Duo) -> None:
 def _settled(given: Duo) -> Any:
     """The flags with every default filled in, and checked."""
     options = with_preset(given, PRESETS)
-    check_count("--users", options.users)
+    check_counts(options, "users", "rounds", "batch_size", "local_epochs")
     noisy = options.users // 2 if options.noisy_users is None else options.noisy_users
     names = [name for word in options.method for name in word.lower().split(",") if name]
     options = dataclasses.replace(options, noisy_users=noisy, method=tuple(dict.fromkeys(names)))
     check_count("--noisy-users", noisy, 0)
-    check_count("--rounds", options.rounds)
-    check_count("--batch-size", options.batch_size)
-    check_count("--local-epochs", options.local_epochs)
     check_choice("--model", options.model, MODELS)
     check_range("--gamma", options.gamma, 0, open_low=True)
     check_range("--sigma", options.sigma, 0)

@@ -79,18 +79,24 @@ def federate(
     empty_clients: int = 0,
     samples: int | None = None,
     validation_rows: int | None = None,
+    unit_pixels: bool = False,
 ) -> Federation:
     """Split `dataset` by `partition(key, labels)`, and initialise one of `MODELS`.
 
     `empty_clients` are added after the others, for those who send updates without any data.
-    `samples` keeps a fixed draw of so many training rows.
+    `samples` keeps a fixed draw of so many training rows. Pixels run from −1 to 1, or with
+    `unit_pixels` from 0 to 1.
     """
+
+    def scale(x: np.ndarray) -> np.ndarray:
+        return (dataset.scale(x) + 1) / 2 if unit_pixels and x.ndim == 4 else dataset.scale(x)
+
     split_key, holdout_key, model_key, key = jax.random.split(jax.random.key(seed), 4)
     kept = np.sort(np.random.default_rng(0).permutation(len(dataset.y_train))[:samples])
     parts = [kept[part] for part in partition(split_key, dataset.y_train[kept])]
     parts += [kept[:0]] * empty_clients
     clients = Clients.from_arrays(
-        (dataset.scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts
+        (scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts
     )
     order = generator(holdout_key).permutation(len(dataset.y_test))
     cut = int(VALIDATION_SHARE * len(order))
@@ -99,7 +105,7 @@ def federate(
             f"{dataset.name}: a fifth of its {len(order)} test samples leaves no validation rows"
         )
     validation, test = (
-        (jnp.asarray(dataset.scale(dataset.x_test[rows])), jnp.asarray(dataset.y_test[rows]))
+        (jnp.asarray(scale(dataset.x_test[rows])), jnp.asarray(dataset.y_test[rows]))
         for rows in (order[:cut][:validation_rows], order[cut:])
     )
     init, apply = _network(model, dataset.num_classes)

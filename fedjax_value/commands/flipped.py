@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_seed
-from fedjax_value.core.checks import check_choice, check_count, check_range
+from fedjax_value.commands.options import Options, check_counts, check_seed
+from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.data.corruptions import flip_labels
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.sources import Dataset, load_dataset
@@ -47,6 +47,10 @@ class Flipped(Options):
     """The share of the training labels that are changed to a random other class."""
     samples: int | None = None
     """Use only so many training samples."""
+    validation_rows: int | None = None
+    """Use only so many validation rows."""
+    signed_pixels: bool = False
+    """Scale pixels to [-1, 1] instead of [0, 1]. The loss is then far more sharply curved."""
     model: str = "mlp"
     """mlp, small-cnn (the paper's for CIFAR-10), narrow-mlp or cnn."""
     learning_rate: float = 0.01
@@ -67,9 +71,8 @@ class Flipped(Options):
 
 def load(options: Any) -> Dataset:
     """Check the flags of a `Flipped`, with its preset filled in, and load its data."""
-    for name in ("users", "rounds", "batch_size", "local_epochs", "depth", "rank", "subspace"):
-        check_count(f"--{name.replace('_', '-')}", getattr(options, name))
-    check_count("--samples", 1 if options.samples is None else options.samples)
+    check_counts(options, "users", "rounds", "batch_size", "local_epochs", "depth", "rank")
+    check_counts(options, "subspace", "samples", "validation_rows")
     check_choice("--model", options.model, MODELS)
     check_choice("--partition", options.partition, ("dirichlet", "shards"))
     check_range("--participation", options.participation, 0, 1, open_low=True)
@@ -88,7 +91,15 @@ def build(options: Any, dataset: Dataset, seed: int) -> tuple[FedAvg, Federation
         split = functools.partial(
             dirichlet_partition, num_clients=options.users, concentration=options.gamma
         )
-    clean = federate(dataset, options.model, split, seed, samples=options.samples)
+    clean = federate(
+        dataset,
+        options.model,
+        split,
+        seed,
+        samples=options.samples,
+        validation_rows=options.validation_rows,
+        unit_pixels=not options.signed_pixels,
+    )
     key = jax.random.fold_in(jax.random.key(seed), 2**31)
     labels, flipped = flip_labels(
         key, clean.clients.y, options.flip, num_classes=dataset.num_classes

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.checks import InputError, check_choice, check_count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,13 @@ def with_preset(options: O, presets: Mapping[str, Mapping[str, Any]]) -> O:
     preset = presets[options.preset]
     missing = {name: value for name, value in preset.items() if getattr(options, name) is None}
     return dataclasses.replace(options, **missing)
+
+
+def check_counts(options: Options, *names: str) -> None:
+    """Raise unless each named flag is at least 1, or was left out."""
+    for name in names:
+        if getattr(options, name) is not None:
+            check_count(f"--{name.replace('_', '-')}", getattr(options, name))
 
 
 def check_seed(seed: int) -> None:

@@ -9,7 +9,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from fedjax_value.results import scores
 
@@ -35,6 +35,10 @@ def canvas(
         figure = Figure(size or (max(8, 4.2 * columns), 0.8 + 3.2 * rows), layout="constrained")
         figure.suptitle(title, wrap=True)
         yield figure.subplots(rows, columns, **options)
+        for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+            if axis.get_scale() != "linear":  # Their usual labels are written as math.
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter(NullFormatter())
         figure.savefig(path, dpi=120)
 
 
