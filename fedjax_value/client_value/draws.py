@@ -64,7 +64,7 @@ def first_occurrences(masks: Bool[Array, "c n"]) -> Int[Array, " c"]:
     return jnp.zeros_like(order).at[order].set(order[starts])
 
 
-def widened(variance: Array, freedom: Array) -> Float[Array, " n"]:
+def widened(variance: Array, freedom: Any) -> Float[Array, " n"]:
     """A standard error such that ±1.96 of it is Student's 95% interval. Infinite for one draw."""
     from scipy.special import stdtrit  # A dependency of JAX, which is slow to import.
 

@@ -111,7 +111,9 @@ def _mixable(evaluator: Evaluator) -> _Found:
 
 @jax.jit
 def _first_layer(model: Model, params: PyTree, x: PyTree, matrix: Array) -> Array:
-    return first_layer.product(model.apply, params, x, matrix.astype(jnp.float32))
+    # An output that overflowed would reach, as 0 × inf, the coalitions that its client is not in.
+    output = first_layer.product(model.apply, params, x, matrix.astype(jnp.float32))
+    return jnp.clip(jnp.nan_to_num(output), -1e37, 1e37)
 
 
 def _mix(stack: PyTree, weigh: Callable, recipes: PyTree) -> PyTree:

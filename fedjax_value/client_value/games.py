@@ -15,7 +15,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.metrics import Metric, accuracy
+from fedjax_value.core.metrics import BUILT_IN, Metric, accuracy, check_label_range
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 
@@ -109,7 +109,12 @@ class Game(BaseGame):
     def evaluate(self, masks: Array, needed: Array | None = None) -> Float[Array, " c"]:
         if self.host:
             return _on_host(self._checked, masks, needed, lambda: jnp.zeros(1))
-        return trees.widen(self._checked(masks))
+        if needed is None or not is_concrete(masks, needed):
+            return trees.widen(self._checked(masks))
+        # Rows are repeated up to a power of two, so that `fn` is compiled for few lengths.
+        wanted, slots = _wanted(len(masks), needed)
+        rows = np.resize(wanted, min(_power_of_two(len(wanted)), len(masks)))
+        return trees.widen(self._checked(masks[rows]))[slots]
 
     def _checked(self, masks: Any) -> Any:
         values = self.fn(masks)
@@ -188,7 +193,7 @@ class OutputGame(MixtureGame):
         if trees.length(self.y_val) == 0:
             raise InputError("the validation set has no rows")
         if self.gram is not None:
-            assign(self, gram=trees.widen(jnp.asarray(self.gram)))
+            assign(self, gram=trees.widen(jnp.asarray(_within_float32(self.gram))))
             if self.gram.shape != 2 * self.sizes.shape:
                 raise InputError(f"gram has shape {self.gram.shape} for {len(self.sizes)} clients")
 
@@ -227,16 +232,18 @@ class OutputGame(MixtureGame):
         # Tracing `outputs` would compile afresh for each round's closure, so just call it. Short
         # chunks are padded to a power of two, so that the metric is compiled for few lengths.
         weights, parts = np.asarray(weights), []
-        wanted = np.arange(len(masks)) if needed is None else np.flatnonzero(needed)
-        wanted = wanted if len(wanted) else np.zeros(1, int)
+        wanted, slots = _wanted(len(masks), needed)
         for chunk in np.split(wanted, range(size, len(wanted), size)):
-            padded = np.arange(min(size, 1 << (len(chunk) - 1).bit_length())) % len(chunk)
+            padded = np.arange(min(size, _power_of_two(len(chunk)))) % len(chunk)
             if self.host:
                 outputs = trees.take(trees.to_numpy(self.outputs(weights[chunk])), padded)
             else:
                 outputs = self.outputs(jax.device_put(weights[chunk[padded]]))
+            if not parts and self.metric in BUILT_IN:
+                check_label_range(
+                    jax.ShapeDtypeStruct(outputs.shape[1:], outputs.dtype), self.y_val
+                )
             parts.append(_score_all(self.metric, keep, self.y_val, outputs))
-        slots = np.minimum(np.searchsorted(wanted, np.arange(len(masks))), len(wanted) - 1)
         join = np.concatenate if is_concrete(parts) else jnp.concatenate
         return trees.as_arrays(jax.tree.map(lambda *leaves: join(leaves)[slots], *parts))
 
@@ -276,19 +283,33 @@ def checked_sizes(sizes: Any) -> Array:
     return jnp.asarray(sizes, float)
 
 
+def _within_float32(gram: Any) -> Any:
+    """Rescale a float64 Gram matrix that float32 cannot hold. Only its ratios are used."""
+    if isinstance(gram, np.ndarray):
+        largest = np.abs(gram[np.isfinite(gram)]).max(initial=0)
+        if largest > 1e30 or 0 < largest < 1e-20:
+            return gram / largest * 1e30
+    return gram
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _wanted(count: int, needed: Array | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to evaluate, which are never none, and where each of all rows stands among them."""
+    wanted = np.arange(count) if needed is None else np.flatnonzero(np.asarray(needed))
+    wanted = wanted if len(wanted) else np.zeros(1, int)
+    return wanted, np.minimum(np.searchsorted(wanted, np.arange(count)), len(wanted) - 1)
+
+
 def _on_host(fn: Callable, rows: Array, needed: Array | None, example: Callable[[], Any]) -> Any:
-    """Call NumPy code on the needed rows, with zeros for the rest; under `jit`, by a callback."""
+    """Call NumPy code on the needed rows: directly, or under `jit` by a callback."""
 
     def call(rows: Any, needed: Any) -> Any:
-        wanted = np.arange(len(rows)) if needed is None else np.flatnonzero(needed)
-
-        def spread(leaf: Any) -> np.ndarray:
-            whole = np.zeros((len(rows), *leaf.shape[1:]), jnp.result_type(leaf))
-            whole[wanted] = leaf[: len(wanted)]
-            return whole
-
-        results = fn(np.asarray(rows)[wanted if len(wanted) else [0]])
-        return jax.tree.map(spread, trees.to_numpy(results))
+        wanted, slots = _wanted(len(rows), needed)
+        results = trees.to_numpy(fn(np.asarray(rows)[wanted]))
+        return jax.tree.map(lambda leaf: leaf[slots].astype(jnp.result_type(leaf)), results)
 
     if is_concrete(rows, needed):
         return trees.as_arrays(call(rows, needed))

@@ -120,16 +120,11 @@ class RoundGame(MixtureGame):
         results = self._evaluator().extremes(self.weights(self.active), True, True, keep=True)
         return split_extremes(results, True, True)
 
-    @jax.jit
     def cosines(self) -> Float[Array, " n"]:
-        directions = self._directions()
-        return trees.cosines(directions, trees.mix(self.weights(self.active), directions))
+        return _cosines(self.weights(self.active), self._directions())
 
-    @jax.jit
     def inner_products(self) -> Float[Array, "n n"]:
-        directions = self._directions()
-        largest = jnp.minimum(trees.row_maxima(directions).max(), 1e37)
-        return trees.gram(jax.tree.map(lambda d: trees.ratio(trees.widen(d), largest), directions))
+        return _scaled_gram(self._directions())
 
     def _directions(self) -> PyTree:
         return self.model.trainable_part(self.params, self.updates)
@@ -150,6 +145,17 @@ class RoundGame(MixtureGame):
 
 
 OutputGame.register(RoundGame)
+
+
+@jax.jit
+def _cosines(shares: Array, updates: PyTree) -> Array:
+    return trees.cosines(updates, trees.mix(shares, updates))
+
+
+@jax.jit
+def _scaled_gram(updates: PyTree) -> Array:
+    largest = jnp.minimum(trees.row_maxima(updates).max(), 1e37)
+    return trees.gram(jax.tree.map(lambda leaf: trees.ratio(trees.widen(leaf), largest), updates))
 
 
 def _check_updates(params: PyTree, updates: PyTree, count: int) -> None:

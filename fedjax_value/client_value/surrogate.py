@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool
 
 from fedjax_value.client_value import draws
 from fedjax_value.client_value.estimates import finish, require_mixture
-from fedjax_value.client_value.exact import all_coalitions, from_table
+from fedjax_value.client_value.exact import MOST_PLAYERS, all_coalitions, from_table
 from fedjax_value.client_value.games import BaseGame, MixtureGame
 from fedjax_value.client_value.sampling import marginals, prefixes
 from fedjax_value.client_value.surrogate_game import SurrogateGame, fit, refinements
@@ -53,15 +54,17 @@ def surrogate_shapley(
         debias: Further real evaluations, for an unbiased estimate of what the stand-in misses.
             At least 2(n − 1). Only with it does `stderr` cover the stand-in's bias.
         check: Further real coalitions, held out to test the stand-in. `info` then has
-            `check_error`, a guess at the values' relative error, and `trusted`. Outside `jit`,
-            an untrusted result warns.
+            `check_error`, a guess at the values' relative error, and `trusted` follows it.
+            Outside `jit`, an untrusted result warns.
         sweeps: Above 14 clients, sweeps of n permutations of the stand-in. None makes about
             400 permutations, and at least two sweeps.
     """
     game = require_mixture(game, "surrogate_shapley", "use permutation_shapley")
+    # Excluded clients and empty slots must not sway these choices. Under `jit` they have to count.
     count = game.num_players
-    sweeps = max(2, math.ceil(_PERMUTATIONS / count)) if sweeps is None else sweeps
-    check_budgets(count, refine, debias, check)
+    players = max(int(np.asarray(game.active).sum()), 1) if is_concrete(game.active) else count
+    sweeps = max(2, math.ceil(_PERMUTATIONS / players)) if sweeps is None else sweeps
+    check_budgets(players, refine, debias, check)
     check_count("sweeps", sweeps)
     refine_key, sample_key, debias_key, check_key = jax.random.split(key, 4)
 
@@ -73,20 +76,23 @@ def surrogate_shapley(
     stand_in = fit(game, gram, game.observe_extremes(), extra)
     evaluations = 2 * game.active.sum() + 2 + (extra[1].sum() if extra else 0)
 
-    if count <= _MOST_ENUMERATED:
+    if players <= _MOST_ENUMERATED and count <= MOST_PLAYERS:
         table = stand_in.evaluate(*all_coalitions(game.active))
         values, stderr = from_table(table, game.active), 0.0
     else:
         values, stderr = _sampled(stand_in, sample_key, sweeps)
 
-    info = {}
+    info = {"trusted": stand_in.sound}
     if check:
         masks = draws.kernel_coalitions(check_key, game.active, check)
         residuals, fresh = _residuals(game, stand_in, masks)
-        info, evaluations = _verdict(residuals, fresh, values), evaluations + fresh.sum()
-        _warn_if_untrusted(info)
+        info, evaluations = (
+            _verdict(residuals, fresh, values, stand_in.sound),
+            evaluations + fresh.sum(),
+        )
+    _warn_if_untrusted(info, stand_in.sound)
     if debias:
-        places = draws.arrivals(debias_key, game.active, debias // max(count - 3, 1))
+        places = draws.arrivals(debias_key, game.active, debias // max(players - 3, 1))
         masks = prefixes(places, game.active)
         residuals, fresh = _residuals(game, stand_in, masks.reshape(-1, count))
         bias, error = _pooled_mean(marginals(residuals.reshape(-1, count + 1), places), game.active)
@@ -157,18 +163,20 @@ def _pooled_mean(samples: Array, active: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _verdict(residuals: Array, fresh: Array, values: Array) -> dict[str, Array]:
+def _verdict(residuals: Array, fresh: Array, values: Array, sound: Array) -> dict[str, Array]:
     """The held-out error in v, as a share of the length of the values."""
     error = jnp.sqrt(trees.ratio(jnp.where(fresh, residuals**2, 0).sum(), fresh.sum()))
     relative = jnp.where(error == 0, 0, error / jnp.linalg.norm(values))
-    return {"check_error": relative, "trusted": relative < _TRUSTED_BELOW}
+    return {"check_error": relative, "trusted": sound & (relative < _TRUSTED_BELOW)}
 
 
-def _warn_if_untrusted(info: dict[str, Array]) -> None:
-    if is_concrete(info) and not info["trusted"]:
-        warnings.warn(
+def _warn_if_untrusted(info: dict[str, Array], sound: Array) -> None:
+    if not is_concrete(info) or info["trusted"]:
+        return
+    message = "some model's outputs are not finite, so the surrogate's values mean nothing"
+    if sound:
+        message = (
             f"the surrogate failed its self-check: the values may be off by "
-            f"{info['check_error']:.0%} or so; add refine or debias, or sample permutations",
-            ValuationWarning,
-            stacklevel=3,
+            f"{info['check_error']:.0%} or so; add refine or debias, or sample permutations"
         )
+    warnings.warn(message, ValuationWarning, stacklevel=3)

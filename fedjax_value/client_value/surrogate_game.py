@@ -38,6 +38,9 @@ class SurrogateGame(BaseGame):
         coefficients: The Solo outputs, then a weight for each probe, as a stack like the outputs.
         measured: The coalitions with a real value, the empty one included.
         real: Those values.
+        full: The full coalition's outputs. Those that are not finite, such as masked logits, are
+            taken to be the same in every coalition.
+        sound: False if some other output that was measured is not finite.
     """
 
     kernel: Kernel
@@ -45,6 +48,8 @@ class SurrogateGame(BaseGame):
     coefficients: PyTree
     measured: Bool[Array, "k n"]
     real: Float[Array, " k"]
+    full: PyTree
+    sound: Array
     y_val: PyTree
     metric: Metric = dataclasses.field(metadata=STATIC)
     execution: Execution = dataclasses.field(metadata=STATIC)
@@ -76,6 +81,9 @@ class SurrogateGame(BaseGame):
 
     def _score(self, item: tuple[PyTree, Array, Array]) -> Array:
         outputs, known, real = item
+        outputs = jax.tree.map(
+            lambda z, full: jnp.where(jnp.isfinite(full), z, full), outputs, self.full
+        )
         return jnp.where(known, real, scored(self.metric, False, self.y_val, outputs))
 
 
@@ -94,18 +102,23 @@ def fit(game: MixtureGame, gram: Array, ends: Extremes, extra: Any) -> Surrogate
             "the surrogate interpolates outputs, so they must be floats, such as logits"
         )
     parts = _fit(game.sizes, game.active, gram, ends, extra)
-    return SurrogateGame(*parts, game.y_val, game.metric, game.execution)
+    return SurrogateGame(*parts, y_val=game.y_val, metric=game.metric, execution=game.execution)
 
 
 @jax.jit
 def _fit(
     sizes: Array, active: Array, gram: Array, ends: Extremes, extra: Any
-) -> tuple[Kernel, Probes, PyTree, Array, Array]:
+) -> tuple[Kernel, Probes, PyTree, Array, Array, PyTree, Array]:
     kernel, masks, used = _extremes(sizes, active, gram)
     seen = _joined(jax.tree.map(lambda leaf: leaf[None], ends.full), ends.rest)
     if extra:
         masks, used, seen = _joined((masks, used, seen), extra)
-    probes, solo = _probes(kernel, masks), trees.keep_rows(active, ends.solo[1])
+    probes, full = _probes(kernel, masks), ends.full[1]
+    solo, others = (
+        jax.tree.map(lambda z, full: jnp.where(jnp.isinf(full) & (z == full), 0, z), stack, full)
+        for stack in (trees.keep_rows(active, ends.solo[1]), seen[1])
+    )
+    sound = trees.finite_rows(solo).all() & (trees.finite_rows(others) | ~used).all()
 
     def coefficients(corners: Array, outputs: Array) -> Array:
         corners, outputs = trees.widen(corners), trees.widen(outputs)
@@ -118,7 +131,7 @@ def _fit(
     alone = extreme_masks(active, True, False)[0]
     measured = jnp.concatenate([alone, masks & used[:, None]])
     real = jnp.concatenate([ends.empty[0][None], ends.solo[0], seen[0]])
-    return kernel, probes, jax.tree.map(coefficients, solo, seen[1]), measured, real
+    return kernel, probes, jax.tree.map(coefficients, solo, others), measured, real, full, sound
 
 
 @functools.partial(jax.jit, static_argnums=4)

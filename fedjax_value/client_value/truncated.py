@@ -75,7 +75,7 @@ def tmr_shapley(
     check_range("decay", decay, 0, 1, open_low=True)
     masks, needed = all_coalitions(game.active)
     ends = game.evaluate(jnp.stack([masks[0], game.active]))
-    scored = ~_near(*ends, round_tolerance)
+    scored = ~_near(ends[0], ends[1], round_tolerance)
     is_empty, is_full = ~masks.any(1), (masks == game.active).all(1)
     inner = needed & scored & ~is_empty & ~is_full
     table = jnp.select([is_empty, is_full], list(ends), game.evaluate(masks, inner))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import Partial
 from jaxtyping import Array
@@ -112,9 +113,11 @@ def _deal(xs: PyTree, cost: Array | None, workers: int) -> tuple[list[Any], Arra
     """Equally long hands of (items, costs), and each item's place in their concatenation."""
     count = trees.length(xs)
     order = jnp.pad(_by_cost(cost, count), (0, -count % workers), constant_values=count)
-    # Dealing back and forth, from the dearest item down, evens out the hands' costs.
-    order = order.reshape(-1, workers)
-    order = order.at[1::2].set(order[1::2, ::-1]).T
+    # Dealing back and forth, from the dearest item down, evens out the hands' costs. The
+    # pattern is made in NumPy, since JAX 0.11 miscompiles this reversal in place on a CPU.
+    turns = np.arange(len(order)).reshape(-1, workers)
+    turns[1::2] = turns[1::2, ::-1]
+    order = order[turns.T]
     costs = jnp.append(jnp.ones(count) if cost is None else cost, 0)
     hands = [(trees.take(xs, jnp.minimum(hand, count - 1)), costs[hand]) for hand in order]
     return hands, jnp.argsort(order.ravel())[:count]

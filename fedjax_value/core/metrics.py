@@ -37,9 +37,13 @@ def negative_loss(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array
     return -cross_entropy(outputs, y).mean()
 
 
+BUILT_IN = (cross_entropy, accuracy, negative_loss)
+"""The scores whose labels are known to be class numbers."""
+
+
 def check_labels(score: Callable, model: Model, params: PyTree, x: Any, y: Any) -> None:
     """Raise if `score` is one of the functions above and the model has no output for a label."""
-    if score in (cross_entropy, accuracy, negative_loss) and is_concrete(y):
+    if score in BUILT_IN and is_concrete(y):
         check_label_range(_apply.eval_shape(model, params, x), y)
 
 

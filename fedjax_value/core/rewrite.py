@@ -51,9 +51,9 @@ def _rewrite_equation(equation: JaxprEqn, differentiated: bool) -> JaxprEqn:
     operands: list[Any] = [var.aval for var in equation.invars]
     form = None
     if equation.primitive is jax.lax.conv_general_dilated_p:
-        form = convolution.choose(*operands, equation.params, differentiated)
+        form = convolution.choose(operands[0], operands[1], equation.params, differentiated)
     elif equation.primitive is jax.lax.reduce_window_max_p:
-        form = pooling.choose(*operands, equation.params, differentiated)
+        form = pooling.choose(operands[0], equation.params, differentiated)
     if form is not None:
         # Under `jit` the new form is a single equation, which can take the old one's variables.
         call = jax.jit(functools.partial(form, **equation.params))

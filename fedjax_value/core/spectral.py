@@ -12,6 +12,7 @@ sums are folded into the neighbouring matrices.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,13 +61,13 @@ def _each(matrix: np.ndarray, stack: Array) -> Array:
 
 
 @functools.cache
-def _matrices(height: int, width: int, rows: int, columns: int) -> list[np.ndarray]:
+def _matrices(height: int, width: int, rows: int, columns: int) -> list[Any]:
     """The transforms of the input (two), the kernel, and the output (two), as real matrices."""
     half = (height + 1) // 2
     first = np.exp(2j * np.pi * np.outer(np.arange(half) + 0.5, np.arange(height)) / (2 * half))
     second = np.exp(2j * np.pi * np.outer(np.arange(width), np.arange(width)) / width)
 
-    def parts(z: np.ndarray) -> np.ndarray:
+    def parts(z: Any) -> np.ndarray:
         return np.stack([z.real, z.imag], axis=1)
 
     # With x = a + ib and g = c + id, the products (a + b)c, a(d − c) and b(c + d) give

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from fedjax_value.core.checks import InputError
+
 PyTree = Any
 FULL = jax.lax.Precision.HIGHEST
 
@@ -30,6 +32,10 @@ def as_arrays(tree: PyTree) -> PyTree:
     """JAX arrays of settled types: a Python scalar would change type, and recompile, in round 2."""
 
     def convert(leaf: Any) -> Array:
+        if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OSU":
+            raise InputError(
+                f"a pytree here holds only numbers, not {leaf!r:.40}; fix other settings in apply"
+            )
         array = leaf if isinstance(leaf, jax.Array) else jax.device_put(np.asarray(leaf))
         return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 

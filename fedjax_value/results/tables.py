@@ -63,5 +63,5 @@ def write(table: pd.DataFrame, path: Path) -> None:
         risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{cell}" if risky else cell
 
-    text = table.select_dtypes(exclude=["number", "bool"])
-    table.assign(**{name: text[name].map(inert) for name in text}).to_csv(path, index=False)
+    text = table.select_dtypes(exclude=["number", "bool"]).columns
+    table.assign(**{name: table[name].map(inert) for name in text}).to_csv(path, index=False)

@@ -137,7 +137,7 @@ class Accounts:
 
 @jax.jit
 def _shares(kept: Array, sizes: Array) -> Array:
-    return trees.shares(jnp.where(kept, sizes, 0))
+    return trees.shares(jnp.where(kept, sizes, 0).astype(float))
 
 
 def when(condition: Array, action: Callable[[T], T], state: T) -> T:

@@ -35,9 +35,13 @@ class ClientSide:
     params: PyTree
     capacity: int = dataclasses.field(metadata=STATIC)
 
-    def curvature(self, task: Task, update: PyTree, vector: Array, samples: int) -> Array:
-        """H_k·vector at `params + update`, on a fixed draw of the client's samples."""
+    def curvature(
+        self, task: Task, update: PyTree, vector: Array, samples: int, limit: Any = None
+    ) -> Array:
+        """H_k·vector at `params + update`, on a fixed draw of `samples`, or a traced `limit`."""
         params, batch = trees.shift(self.params, update), self._draw(task, samples)
+        if limit is not None:
+            batch = dataclasses.replace(batch, mask=batch.mask & (batch.mask.cumsum() <= limit))
 
         def loss(trainable: PyTree) -> Array:
             return self.local.losses(trainable, params, batch)[0].sum()

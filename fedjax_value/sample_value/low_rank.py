@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
+from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.sample_value.accounts import Past
@@ -56,7 +58,7 @@ class Curvature:
     def observe(self, side: ClientSide, past: Past, updates: PyTree, rank: int) -> "Curvature":
         """Take in the newest round, and forget the oldest."""
         if not self.published:
-            return self._absorb(*_shared_sketch(side, past, updates, rank))
+            return self._absorb(*_shared_sketch(side, past, updates, rank, _widest_draw(past)))
         sketch = Partial(_own_sketch, side, _Rank(rank))
         values, vectors = batched_map(sketch, past.tasks, side.local.execution, cost=past.cost)
         values = (past.shares[:, None] * values).ravel()
@@ -113,12 +115,10 @@ class Curvature:
         return self._pushed(subspace, cores, damping, core, own)
 
     def _pushed(
-        self, subspace: Subspace, cores: Array, damping: Array, *newest: Any
+        self, subspace: Subspace, cores: Array, damping: Array, core: Any, own: Any
     ) -> "Curvature":
-        cores, damping = (
-            jnp.roll(old, -1, 0).at[-1].set(new)
-            for old, new in zip((cores, damping), newest, strict=True)
-        )
+        cores = jnp.roll(cores, -1, 0).at[-1].set(core)
+        damping = jnp.roll(damping, -1, 0).at[-1].set(own)
         return Curvature(subspace, cores, damping, self.published)
 
 
@@ -131,16 +131,30 @@ def _own_sketch(side: ClientSide, rank: int, task: Any) -> tuple[Array, Array]:
     return side.sketch(task, int(rank), lanczos_steps(rank), CURVATURE_SAMPLES)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def _widest_draw(past: Past) -> int:
+    """Room for a client's part of the curvature samples, in one of a few sizes.
+
+    Empty slots and excluded clients leave their part to the others. Under `jit` they cannot.
+    """
+    count = len(past.shares)
+    if (
+        is_concrete(past.shares)
+        and (live := int(np.count_nonzero(np.asarray(past.shares)))) < count
+    ):
+        count = 1 << max(live.bit_length() - 1, 0)
+    return -(-CURVATURE_SAMPLES // count)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _shared_sketch(
-    side: ClientSide, past: Past, updates: PyTree, rank: int
+    side: ClientSide, past: Past, updates: PyTree, rank: int, samples: int
 ) -> tuple[Array, Array, Array, Array]:
     """One Lanczos run on Σ α_k H_k, each at its client's final model; and the round's effects."""
-    samples, local = -(-CURVATURE_SAMPLES // len(past.shares)), side.local
+    limit, local = -(-CURVATURE_SAMPLES // jnp.maximum((past.shares > 0).sum(), 1)), side.local
 
     def matvec(vector: Array) -> Array:
         products = batched_map(
-            lambda item: side.curvature(*item, vector, samples),
+            lambda item: side.curvature(item[0], item[1], vector, samples, limit),
             (past.tasks, updates),
             local.execution,
             cost=past.cost,

@@ -313,7 +313,7 @@ def ripple_shapley(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _blank(fed: FedAvg, server: State, clients: Clients, width: int, keep: bool) -> Past:
-    params, cohort = server.params, jnp.full(width, -1)
+    params, cohort = server.params, jnp.full(width, -1, jnp.int32)
     updates = jax.tree.map(
         lambda p: jnp.zeros((width, *p.shape), p.dtype), trees.floats(params, params)
     )
@@ -335,7 +335,7 @@ def _padded(round: Round, width: int) -> Round:
 
 @jax.jit
 def _carried(directions: Array, shares: Array, changes: Array) -> Array:
-    return directions.sum(0) + trees.matmul(shares, changes)
+    return (directions.sum(0) + trees.matmul(shares, changes)).astype(directions.dtype)
 
 
 @jax.jit

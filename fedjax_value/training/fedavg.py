@@ -73,7 +73,7 @@ class FedAvg:
         """The positions of this round's cohort, drawn uniformly and in rising order."""
         size = self.cohort_size(len(clients))
         if size == len(clients):
-            return jnp.arange(size)
+            return jnp.arange(size, dtype=jnp.int32)
         tickets = _tickets(state.round_key(Stream.SELECT), clients)
         return jnp.sort(jax.lax.top_k(tickets, size)[1])
 

@@ -20,7 +20,7 @@ FIXED_COST = {
     "fedsv": lambda game: fv.fedsv(game, KEY, permutations=10),
     "complementary": lambda game: fv.complementary_shapley(game, KEY, sweeps=4),
     "random": lambda game: fv.random_values(game, KEY),
-    "surrogate": lambda game: fv.surrogate_shapley(game, KEY, refine=3, debias=20, check=4),
+    "surrogate": lambda game: fv.surrogate_shapley(game, KEY, refine=3, debias=10, check=4),
 }
 ALL = FIXED_COST | {
     "tmc": lambda game: fv.tmc_shapley(game, KEY, max_permutations=40),

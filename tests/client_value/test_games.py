@@ -126,6 +126,19 @@ def test_a_game_that_was_used_under_jit_still_works_outside():
     close([jax.jit(lambda: game(MASKS))(), game(MASKS)], [TRUTH, TRUTH])
 
 
+def test_an_update_whose_outputs_overflow_harms_only_its_own_coalitions():
+    updates = UPDATES | {"u": UPDATES["u"].copy()}
+    updates["u"][0] = 3e38
+    close(round_game(PARAMS, updates, SIZES)(MASKS[:8]), TRUTH[:8])
+
+
+@pytest.mark.parametrize("scale", [1e-50, 1e50])
+def test_a_float64_gram_matrix_beyond_float32(scale):
+    game = round_game(*PARTS)
+    gram = scale * np.asarray(game.gram, float)
+    close(fv.OutputGame(game.outputs, SIZES, VALIDATION[1], gram=gram).cosines(), game.cosines())
+
+
 X, Y = VALIDATION
 
 
@@ -157,5 +170,9 @@ def test_bad_calls():
         round_game(*PARTS)(MASKS[0])
     with pytest.raises(fv.InputError, match="one value a coalition"):
         fv.Game(jnp.sum, 4)(MASKS)
+    with pytest.raises(fv.InputError, match="label 3 is out of range"):
+        fv.OutputGame(round_game(*PARTS).outputs, SIZES, Y + 1)(MASKS)
+    with pytest.raises(fv.InputError, match="only numbers, not 'relu'"):
+        round_game(PARAMS | {"act": "relu"}, UPDATES, SIZES)
     with pytest.raises(fv.InputError, match="pass gram="):
         fv.duo_shapley(fv.OutputGame(round_game(*PARTS).outputs, SIZES, Y))

@@ -115,6 +115,23 @@ def test_the_self_check_passes_small_steps_and_warns_of_wild_ones():
     assert not wild.info["trusted"]
 
 
+def test_masked_logits_change_nothing_and_other_infinities_warn():
+    game = round_game(*round_parts(5), metric=fv.accuracy)
+
+    def with_extra_class(logit):
+        def outputs(weights):
+            extra = jnp.broadcast_to(logit(weights)[:, None, None], (len(weights), 37, 1))
+            return jnp.concatenate([game.outputs(weights), extra], -1)
+
+        return fv.OutputGame(outputs, game.sizes, VALIDATION[1], gram=game.gram)
+
+    masked = with_extra_class(lambda weights: jnp.full(len(weights), -jnp.inf))
+    close(fv.surrogate_shapley(masked, KEY).values, fv.surrogate_shapley(game, KEY).values)
+    overflowing = with_extra_class(lambda weights: -9 / (weights[:, 0] < 1))
+    with pytest.warns(fv.ValuationWarning, match="outputs are not finite"):
+        assert not fv.surrogate_shapley(overflowing, KEY).info["trusted"]
+
+
 def test_refusals_say_what_to_pass():
     with pytest.raises(fv.InputError, match="pass debias=10 or more"):
         fv.surrogate_shapley(round_game(*round_parts(6)), KEY, debias=9)

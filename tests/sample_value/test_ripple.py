@@ -90,6 +90,8 @@ def test_the_pure_functions_under_scan_in_the_vmap_mode_give_the_same(variant):
         return method.finalize(jax.lax.scan(step, state, length=5)[0], CLIENTS)
 
     close(whole(PARAMS).values, run(variant).values, 1e-4)
+    with jax.enable_x64():
+        assert jax.eval_shape(whole, PARAMS).values.shape == (24,)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -136,7 +138,7 @@ def test_symmetry_and_linearity(variant):
 def test_broken_and_empty_clients_earn_nothing_and_spread_nothing(variant):
     fed, bad = dataclasses.replace(FED, participation=1.0), samples(3)
     bad[0][0, 0] = np.nan
-    good = [samples(5), samples(11, 1)]
+    good = [samples(5), samples(110, 1)]  # The second has more than its part of the curvature draw.
     with pytest.warns(fv.ValuationWarning, match="excluded"):
         found = run(variant, fed, fv.Clients.from_arrays([*good, samples(0), bad]), rounds=3)
     without = run(variant, fed, fv.Clients.from_arrays(good), rounds=3)
@@ -161,15 +163,17 @@ def test_trajectories_from_explicit_gradients_sum_to_the_values(variant):
     close(found.trajectories[:, 1:].sum(1), found.ripple[rows])
 
 
-def test_live_prices_go_on_after_a_client_leaves_and_add_up_to_its_samples_values():
+def test_live_prices_go_on_after_a_client_leaves_and_add_up_to_its_samples_values(compilations):
     fed = fv.fedavg(network, learning_rate=0.1, batch_size=16, local_epochs=1)
     method = fv.ripple(fed, VALIDATION, depth=3, rank=31, subspace=31, prices=True)
     server, prices = fed.init(PARAMS, KEY), []
     state = method.init(server, CLIENTS)
-    for cohort in ([0, 1, 2], [1, 2], [2], [1, 2]):
-        server, round = fed.step(server, CLIENTS, cohort)
-        state = method.step(state, CLIENTS, round, server)
-        prices.append(state.prices)
+    with compilations() as compiled:
+        for cohort in ([0, 1, 2], [1, 2], [2], [1, 2]):
+            server, round = fed.step(server, CLIENTS, cohort)
+            state = method.step(state, CLIENTS, round, server)
+            prices.append(state.prices)
+    assert compiled.count("jit(_prices)") == 1
     assert (np.array(prices)[:, 0] != 0).tolist() == [[1, 0], [0, 1], [0, 1], [0, 0]]
     close(np.sum(prices, (0, 2)), method.finalize(state, CLIENTS).client_values, 1e-4)
 
