@@ -15,6 +15,7 @@ from fedjax_value.cli import launch
 from fedjax_value.commands import flipped
 from fedjax_value.commands.federation import Federation
 from fedjax_value.commands.options import with_preset
+from fedjax_value.sample_value.ripple import VARIANTS
 
 MARKS = (1, 10, 25, 50, 75, 100)
 
@@ -30,6 +31,8 @@ class RippleTable:
     rounds: int = 100
     slow_rounds: int = 10
     """PyTorch and the published variant run this many rounds. Later cells are extrapolated (*)."""
+    no_published: bool = False
+    """Leave out the published variant, which takes many minutes a round with a CNN."""
     repeats: int = 1
     scaling: bool = False
     """Also time a tenth of the samples."""
@@ -88,6 +91,8 @@ def cumulative(run: Callable, rounds: int) -> list[float]:
 
 def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
     runs = contenders(*federation(options, dataset))
+    if options.no_published:
+        del runs["`published`"]
     slow = min(options.slow_rounds, options.rounds)
     lengths = {
         name: slow if "published" in name or "PyTorch" in name else options.rounds for name in runs
@@ -97,9 +102,9 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
         for name, run in runs.items():
             if lap:
                 laps[name].append(cumulative(run, lengths[name]))
-            else:  # A first run compiles. Some shapes depend on the number of rounds.
-                before = log.seconds
-                cumulative(run, 1 if "PyTorch" in name or "plain" in name else lengths[name])
+            else:  # A first run compiles. Ripple's shapes depend on the rounds, up to its depth.
+                before, windowed = log.seconds, name.strip("`") in VARIANTS
+                cumulative(run, min(lengths[name], 20) if windowed else 1)
                 compiling[name] = log.seconds - before
 
     rows, plain = [], np.median(laps["plain training"], 0)[-1] / options.rounds
