@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import pytest
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 
 # The tests compile many tiny programs and run each once or twice.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):  # Its older code generator compiles a third faster.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 _compilations = []
 

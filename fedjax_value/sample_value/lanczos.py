@@ -83,7 +83,7 @@ def lanczos(
 
         broke = left <= _BREAKDOWN * jnp.finfo(start.dtype).eps
         vector = jax.lax.cond(broke, restart, lambda: vector)
-        basis, image = basis.at[step].set(vector), matvec(vector)
+        basis, image = basis.at[step].set(vector), matvec(vector).astype(start.dtype)
         return basis, projected.at[step].set(matmul(basis, image)), image
 
     empty = jnp.zeros((steps, len(start)), start.dtype), jnp.zeros((steps, steps), start.dtype)

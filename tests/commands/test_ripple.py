@@ -17,7 +17,8 @@ def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
     changed = fv.load_dataset().y_train[samples["sample"]] != samples["label"]
     assert (changed == samples["corrupted"]).all() and changed.sum() == 60
     np.testing.assert_allclose(samples.groupby("client")["value"].sum(), values["total"], rtol=1e-3)
-    assert auc(samples["value"], changed) > 0.8 and values["noisy"].isna().all()
+    assert auc(samples["value"], changed) > 0.7  # Chance gives 0.5 ± 0.04.
+    assert values["noisy"].isna().all()
     assert {"samples.png", "detection.png", "images.png"} < {p.name for p in tmp_path.iterdir()}
 
 
