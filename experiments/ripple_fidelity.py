@@ -21,6 +21,7 @@ PRESETS = {
     "paper": flipped.PRESETS["paper"],
 }
 SWEEPS = {"depth": (1, 3, 10), "rank": (5, 10), "subspace": (20, 100)}
+EXACT = "exact influence, trajectory"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class RippleFidelity(flipped.Flipped):
     """How many samples, drawn at random, are removed for each seed. Each costs a training run."""
     no_sweeps: bool = False
     """Leave out the sweeps of depth, rank and subspace."""
+    no_published: bool = False
+    """Leave out the published variant, which is by far the slowest."""
 
 
 def retrained(fed: fv.FedAvg, f: Federation, rounds: int, removed: int | None) -> np.ndarray:
@@ -67,6 +70,8 @@ def candidates(options: Any, fed: fv.FedAvg, f: Federation) -> Iterator[tuple[st
         "published": {"variant": "published"},
         "published, local": {"variant": "published", "validation": "local"},
     }.items():
+        if options.no_published and "published" in name:
+            continue
         found = ripple(**changes)
         yield name, "", None, found.values
         yield f"{name}: drop alone", "", None, found.drop
@@ -88,7 +93,9 @@ def measure(options: Any, dataset: fv.Dataset, seed: int, advance: Callable[[str
         advance(f"seed {seed}")
     summed, final = np.sum(rises, 1), np.array(rises)[:, -1]
     points, rows = {"seed": seed, "corrupted": corrupted[chosen] * 1, "retraining": summed}, []
-    for method, setting, value, values in candidates(options, fed, f):
+    found = list(candidates(options, fed, f))
+    exact = next(values for method, *_, values in found if method == EXACT)
+    for method, setting, value, values in found:
         values = np.asarray(values)
         rows.append(
             {
@@ -98,6 +105,7 @@ def measure(options: Any, dataset: fv.Dataset, seed: int, advance: Callable[[str
                 "value": value,
                 "spearman": scores.spearman(values[chosen], summed),
                 "spearman_final": scores.spearman(values[chosen], final),
+                "spearman_exact": scores.spearman(values, exact),
                 "auc": scores.auc(values, corrupted),
             }
         )
@@ -107,9 +115,9 @@ def measure(options: Any, dataset: fv.Dataset, seed: int, advance: Callable[[str
 
 
 def draw(options: Any, table: pd.DataFrame, points: pd.DataFrame, out: Path, data: str) -> None:
-    shown = ["published", "corrected", "sweep", "exact influence, trajectory"]
+    shown = [name for name in ("published", "corrected", "sweep", EXACT) if name in points]
     with plots.canvas(
-        out / "retraining.png", f"Values against real retraining\n{data}", 1, 4
+        out / "retraining.png", f"Values against real retraining\n{data}", 1, len(shown)
     ) as axes:
         for ax, method in zip(axes, shown, strict=True):
             for flag, (label, colour) in enumerate(
@@ -158,7 +166,7 @@ def main(given: RippleFidelity) -> None:
         draw(options, table, points, out, dataset.name)
         means = (
             table[table["setting"] == ""]
-            .groupby("method", sort=False)[["spearman", "spearman_final", "auc"]]
+            .groupby("method", sort=False)[["spearman", "spearman_final", "spearman_exact", "auc"]]
             .mean()
         )
         console.show_table(means.reset_index(), "Means over the seeds")
