@@ -26,8 +26,8 @@ TRACKED = 8
 class Pricing(flipped.Flipped):
     """Price every client live, while a share from 0.5 to 1 of them takes part in each round.
 
-    Two clients leave for good a third of the way in. Two more hold the same data as client 0 would
-    have: one takes part in the first quarter of the rounds, the other in the last.
+    Two clients leave for good a third of the way in. Two more, "early" and "late", hold the same
+    data: one takes part in the first quarter of the rounds, the other in the last.
     """
 
     budget: float = 100.0

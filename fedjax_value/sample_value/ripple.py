@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
@@ -23,6 +23,7 @@ from fedjax_value.sample_value import low_rank
 from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues, fold, when
 from fedjax_value.sample_value.client import ClientSide
 from fedjax_value.sample_value.held_out import DropTerm
+from fedjax_value.sample_value.prices import live_prices
 from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.loop import Report, simulate
 
@@ -125,7 +126,7 @@ class Ripple:
         if state.drop_term is not None:
             state = self._drop(state, side, past)
         if self.prices:
-            state = dataclasses.replace(state, prices=_prices(side, state.window, curvature))
+            state = dataclasses.replace(state, prices=live_prices(side, state.window, curvature))
         return when(state.window[0].live, functools.partial(self._settle, clients), state)
 
     def finalize(self, state: RippleState, clients: Clients) -> SampleValues:
@@ -336,19 +337,3 @@ def _padded(round: Round, width: int) -> Round:
 @jax.jit
 def _carried(directions: Array, shares: Array, changes: Array) -> Array:
     return (directions.sum(0) + trees.matmul(shares, changes)).astype(directions.dtype)
-
-
-@jax.jit
-def _prices(
-    side: ClientSide, window: tuple[Past, ...], curvature: low_rank.Curvature
-) -> Float[Array, "n 2"]:
-    """−gᵀ P α_k Δ_k for every update in the window, against the newest gradient."""
-    prices, trainable = jnp.zeros((len(side.clients), 2)), side.local.model.trainable_part
-    for age, (past, direction) in enumerate(
-        zip(window[::-1], curvature.newest_gradient(window[-1].gradient)[::-1], strict=True)
-    ):
-        tangent = trees.unravel(trainable(past.params), direction)
-        slopes = trees.dots(trainable(past.params, past.updates), tangent)
-        earned = jnp.where(past.shares > 0, -past.shares * slopes, 0)
-        prices = prices.at[past.cohort, min(age, 1)].add(earned)
-    return prices

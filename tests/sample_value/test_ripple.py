@@ -173,7 +173,7 @@ def test_live_prices_go_on_after_a_client_leaves_and_add_up_to_its_samples_value
             server, round = fed.step(server, CLIENTS, cohort)
             state = method.step(state, CLIENTS, round, server)
             prices.append(state.prices)
-    assert compiled.count("jit(_prices)") == 1
+    assert compiled.count("jit(live_prices)") == 1
     assert (np.array(prices)[:, 0] != 0).tolist() == [[1, 0], [0, 1], [0, 1], [0, 0]]
     close(np.sum(prices, (0, 2)), method.finalize(state, CLIENTS).client_values, 1e-4)
 
