@@ -1,10 +1,12 @@
 """Who helped, and by how much: client and sample values for federated learning, in JAX."""
 
-from fedjax_value import models
+from fedjax_value import models, policies
+from fedjax_value.client_value.alignment import Screen, class_alignment
 from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
 from fedjax_value.client_value.exact import exact_shapley
+from fedjax_value.client_value.fitted import fitted_weights
 from fedjax_value.client_value.games import Game, OutputGame
-from fedjax_value.client_value.path import path_values
+from fedjax_value.client_value.path import first_order_values, path_values
 from fedjax_value.client_value.round_game import RoundGame
 from fedjax_value.client_value.sampling import (
     complementary_shapley,
@@ -21,11 +23,12 @@ from fedjax_value.core.metrics import accuracy, cross_entropy, negative_loss
 from fedjax_value.core.model import Model
 from fedjax_value.core.rewrite import for_cpu
 from fedjax_value.core.round import Estimate, Round
+from fedjax_value.data import scenarios
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import flip_labels, noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.sources import Dataset, load_dataset
-from fedjax_value.policies.payouts import payouts
+from fedjax_value.policies.payouts import payouts, payouts_in_cents
 from fedjax_value.sample_value.accounts import SampleValues
 from fedjax_value.sample_value.chain import ripple_chain
 from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
@@ -57,11 +60,13 @@ __all__ = [
     "RoundGame",
     "Run",
     "SampleValues",
+    "Screen",
     "State",
     "Subspace",
     "SummedUpdates",
     "ValuationWarning",
     "accuracy",
+    "class_alignment",
     "complementary_shapley",
     "cross_entropy",
     "dirichlet_partition",
@@ -70,6 +75,8 @@ __all__ = [
     "exact_shapley",
     "fedavg",
     "fedsv",
+    "first_order_values",
+    "fitted_weights",
     "flip_labels",
     "for_cpu",
     "gtg_shapley",
@@ -82,13 +89,16 @@ __all__ = [
     "noisy_updates",
     "path_values",
     "payouts",
+    "payouts_in_cents",
     "per_sample_gradients",
     "permutation_shapley",
+    "policies",
     "random_values",
     "retraining_shapley",
     "ripple",
     "ripple_chain",
     "ripple_shapley",
+    "scenarios",
     "shard_partition",
     "simulate",
     "solo",

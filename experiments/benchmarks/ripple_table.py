@@ -12,12 +12,14 @@ import torch_loop
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import flipped
+from fedjax_value.commands import flipped, rules
 from fedjax_value.commands.federation import Federation
 from fedjax_value.commands.options import with_preset
+from fedjax_value.core.checks import check_choice
 from fedjax_value.sample_value.ripple import VARIANTS
 
 MARKS = (1, 10, 25, 50, 75, 100)
+BASELINES = ("FedProx", "S-FedAvg", "FedSV", "AFedSV+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,8 @@ class RippleTable:
     """PyTorch and the published variant run this many rounds. Later cells are extrapolated (*)."""
     no_published: bool = False
     """Leave out the published variant, which takes many minutes a round with a CNN."""
+    only: tuple[str, ...] = ()
+    """Time only these beside plain training, such as sweep, exact_influence, FedSV or PyTorch."""
     repeats: int = 1
     scaling: bool = False
     """Also time a tenth of the samples."""
@@ -49,8 +53,17 @@ def contenders(fed: fv.FedAvg, f: Federation) -> dict[str, Callable]:
     """Each takes `rounds` and `on_round`."""
     start = fed, f.params, f.clients
     ripple = functools.partial(fv.ripple_shapley, *start, f.validation, f.key)
+    plain = functools.partial(fv.simulate, *start, f.key)
+
+    def baseline(name: str) -> Callable:
+        """It draws its cohort and takes its values, but as in the paper FedAvg aggregates."""
+        hooks = rules.hooks(name.lower(), f, fed.participation)
+        policy = dataclasses.replace(hooks["policy"], weigh=fv.Policy().weigh)
+        return functools.partial(plain, policy=policy, value=hooks["value"])
+
     return {
-        "plain training": functools.partial(fv.simulate, *start, f.key),
+        "plain training": plain,
+        **{name: baseline(name) for name in BASELINES},
         "`sweep`": functools.partial(ripple, variant="sweep"),
         "`corrected`": functools.partial(ripple, variant="corrected"),
         "`exact_influence`": functools.partial(
@@ -93,6 +106,11 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
     runs = contenders(*federation(options, dataset))
     if options.no_published:
         del runs["`published`"]
+    if options.only:
+        named = {name.strip("`").split(",")[0]: name for name in runs}
+        for name in options.only:
+            check_choice("--only", name, named)
+        runs = {named[name]: runs[named[name]] for name in ("plain training", *options.only)}
     slow = min(options.slow_rounds, options.rounds)
     lengths = {
         name: slow if "published" in name or "PyTorch" in name else options.rounds for name in runs
@@ -102,8 +120,9 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
         for name, run in runs.items():
             if lap:
                 laps[name].append(cumulative(run, lengths[name]))
-            else:  # A first run compiles. Ripple's shapes depend on the rounds, up to its depth.
-                before, windowed = log.seconds, name.strip("`") in VARIANTS
+                print(f"{name}: {laps[name][-1][-1]:.1f} s", flush=True)
+            else:  # A first run compiles. Ripple's window and AFedSV+'s cohorts vary in shape.
+                before, windowed = log.seconds, name.strip("`") in (*VARIANTS, "AFedSV+")
                 cumulative(run, min(lengths[name], 20) if windowed else 1)
                 compiling[name] = log.seconds - before
 

@@ -1,5 +1,6 @@
 """Scores from the ends of the coalition lattice: Solo, leave-one-out, and DuoShapley."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from fedjax_value.client_value.estimates import finish, require_mixture
-from fedjax_value.client_value.games import BaseGame
+from fedjax_value.client_value.games import BaseGame, MixtureGame
 from fedjax_value.core import trees
 from fedjax_value.core.checks import check_range
 from fedjax_value.core.round import Estimate
@@ -41,12 +42,23 @@ def duo_shapley(game: BaseGame, *, tau: Any = 1.0, alpha: Any = None) -> Estimat
     """
     check_range("tau", tau, 0, open_low=True)
     if alpha is None:
-        mixture = require_mixture(game, "duo_shapley", "give a fixed alpha=")
-        alpha = _adaptive_alpha(mixture.cosines(), game.active, tau)
+        alpha = adaptive_alpha(require_mixture(game, "duo_shapley", "give a fixed alpha="), tau)
     else:
         check_range("alpha", alpha, 0, 1)
     values, evaluations, info = _blend(game.extremes(), game.active, alpha)
     return finish(game, values, evaluations, info=info)
+
+
+def adaptive_alpha(game: MixtureGame, tau: Any) -> Array:
+    """DuoShapley's α, which takes no evaluation."""
+    return _adaptive_alpha(game.cosines(), game.active, tau)
+
+
+def with_alpha(estimate: Estimate, alpha: float) -> Estimate:
+    """What `duo_shapley` would have given at another α, for free. 1 is Solo, and 0 is LOO."""
+    info = estimate.info | {"alpha": alpha}
+    values = alpha * info["solo"] + (1 - alpha) * info["loo"]
+    return dataclasses.replace(estimate, values=values, info=info)
 
 
 @jax.jit

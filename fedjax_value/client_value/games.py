@@ -147,10 +147,10 @@ class MixtureGame(BaseGame):
     def observe(self, masks: Array, needed: Array | None = None) -> tuple[Array, PyTree]:
         """As `evaluate`, with each coalition's outputs on the validation set beside its value."""
 
-    def observe_extremes(self) -> Extremes:
+    def observe_extremes(self, *, rest: bool = True) -> Extremes:
         """As `extremes`, with outputs beside the values."""
-        results = self.observe(*extreme_masks(self.active, True, True))
-        return split_extremes(results, True, True)
+        results = self.observe(*extreme_masks(self.active, True, rest))
+        return split_extremes(results, True, rest)
 
     @abc.abstractmethod
     def cosines(self) -> Float[Array, " n"]:
@@ -257,7 +257,7 @@ class OutputGame(MixtureGame):
 @jax.jit
 def mixture_weights(sizes: Array, active: Array, masks: Array) -> Float[Array, "*c n"]:
     """λ_i(S) = n_i / Σ_{j∈S} n_j for the active members of S, and 0 for the others."""
-    return trees.shares(jnp.where(masks & active, sizes, 0))
+    return trees.shares(sizes, masks & active)
 
 
 def scored(metric: Metric, keep: bool, y_val: PyTree, outputs: PyTree) -> Any:

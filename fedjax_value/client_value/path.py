@@ -1,9 +1,9 @@
-"""Path values, after Aumann and Shapley: a few gradients value any number of clients."""
+"""Values from validation gradients, a few of which serve any number of clients."""
 
 import functools
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -18,7 +18,7 @@ from fedjax_value.core.round import Estimate
 
 
 def path_values(game: RoundGame, *, loss: Loss = cross_entropy, nodes: int = 4) -> Estimate:
-    """φ_i = −∫₀¹ λ_i Δ_i · ∇L(w + tΔ) dt, by Gauss–Legendre quadrature.
+    """φ_i = −∫₀¹ λ_i Δ_i · ∇L(w + tΔ) dt, after Aumann and Shapley, by Gauss–Legendre quadrature.
 
     The values sum to the round's fall in validation loss L. They answer another game than the
     round's: one in which an absent client's weight is dropped, and not shared among the others.
@@ -28,15 +28,28 @@ def path_values(game: RoundGame, *, loss: Loss = cross_entropy, nodes: int = 4) 
         loss: The loss whose mean over the validation set is L.
         nodes: How many gradients to take, which is also `evaluations`.
     """
+    points, weights = np.polynomial.legendre.leggauss(check_count("nodes", nodes))
+    return _along("path_values", game, loss, (points + 1) / 2, weights / 2)
+
+
+def first_order_values(game: RoundGame, *, loss: Loss = cross_entropy) -> Estimate:
+    """φ_i = −λ_i Δ_i · ∇L(w + Δ), from one gradient: Ripple's drop term for a whole update.
+
+    It says how much the validation loss would fall if the aggregate held a little more of Δ_i.
+    """
+    return _along("first_order_values", game, loss, np.ones(1), np.ones(1))
+
+
+def _along(method: str, game: RoundGame, loss: Loss, times: Any, weights: Any) -> Estimate:
     if not isinstance(game, RoundGame):
-        raise InputError("path_values differentiates the model: pass a RoundGame")
+        raise InputError(f"{method} differentiates the model: pass a RoundGame")
     check_labels(loss, game.model, game.params, *game.validation)
-    values = _integrate(game, loss, check_count("nodes", nodes))
-    return finish(game, values, nodes, if_zero="the updates, or the validation gradient, are zero")
+    values, cause = _integrate(game, loss, times, weights), "the updates or the gradient are zero"
+    return finish(game, values, len(times), if_zero=cause)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _integrate(game: RoundGame, loss: Loss, nodes: int) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _integrate(game: RoundGame, loss: Loss, times: Array, weights: Array) -> Array:
     shares = game.weights(game.active)
     delta = trees.mix(shares, game.updates)
     # Statistics move along the path too, so every float leaf counts as trainable here.
@@ -46,6 +59,5 @@ def _integrate(game: RoundGame, loss: Loss, nodes: int) -> Array:
         point = trees.shift(game.params, jax.tree.map(lambda d: time * d, delta))
         return objective.gradient(point, game.validation)
 
-    points, weights = np.polynomial.legendre.leggauss(nodes)
-    mean = trees.mix(jnp.asarray(weights / 2), jax.lax.map(gradient, (points + 1) / 2))
+    mean = trees.mix(weights, jax.lax.map(gradient, times))
     return -shares * trees.dots(game.updates, mean)

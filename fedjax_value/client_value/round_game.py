@@ -116,9 +116,9 @@ class RoundGame(MixtureGame):
         results = self._evaluator().extremes(self.weights(self.active), solo, rest, keep=False)
         return split_extremes(results, solo, rest)
 
-    def observe_extremes(self) -> Extremes:
-        results = self._evaluator().extremes(self.weights(self.active), True, True, keep=True)
-        return split_extremes(results, True, True)
+    def observe_extremes(self, *, rest: bool = True) -> Extremes:
+        results = self._evaluator().extremes(self.weights(self.active), True, rest, keep=True)
+        return split_extremes(results, True, rest)
 
     def cosines(self) -> Float[Array, " n"]:
         return _cosines(self.weights(self.active), self._directions())

@@ -150,7 +150,7 @@ def refinements(
 def _extremes(sizes: Array, active: Array, gram: Array) -> tuple[Kernel, Array, Array]:
     """The kernel; the full and leave-one-out coalitions; and which of them are not also Solo."""
     masks, needed = extreme_masks(active, False, True)
-    kernel = Kernel.of(trees.shares(jnp.where(active, sizes, 0)), gram)
+    kernel = Kernel.of(trees.shares(sizes, active), gram)
     return kernel, masks, needed & (masks.sum(1) > 1)
 
 
@@ -161,7 +161,7 @@ def _probes(kernel: Kernel, masks: Array) -> Probes:
 
 
 def _weights(kernel: Kernel, masks: Array) -> Float[Array, "c n"]:
-    return trees.shares(jnp.where(masks, kernel.centre, 0))
+    return trees.shares(kernel.centre, masks)
 
 
 def _joined(first: PyTree, second: PyTree) -> PyTree:

@@ -17,7 +17,7 @@ from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.core.model import Apply, Model
 from fedjax_value.core.records import pytree
-from fedjax_value.core.round import Estimate, Round, included
+from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
@@ -53,7 +53,7 @@ class SummedUpdates:
     @jax.jit
     def add(self, round: Round) -> "SummedUpdates":
         """Add the updates of a round's included clients."""
-        kept = included(round.params, round.updates, round.sizes)
+        kept = round.included
         index = jnp.where(kept, round.cohort, len(self.sizes))
         updates = jax.tree.map(
             lambda total, new: total.at[index].add(new, mode="drop"),
@@ -111,7 +111,9 @@ def retraining_shapley(
 
     untrained = score(params)
     everybody = Policy(select=lambda *_: np.ones(len(clients), bool))
-    usable = train(policy=everybody, on_round=lambda report: _usable(report.round)).history
+    usable = train(
+        policy=everybody, on_round=lambda report: np.asarray(report.round.included)
+    ).history
     active = np.any([entry.notes for entry in usable], axis=0)
     players = np.flatnonzero(active)
     if not len(players):
@@ -130,7 +132,3 @@ def check_retraining(num_clients: int) -> None:
             f"retraining Shapley takes 2^n whole runs and is limited to {MOST_RETRAINED} clients, "
             f"not {num_clients}; value each round with the surrogate method instead"
         )
-
-
-def _usable(round: Round) -> np.ndarray:
-    return np.asarray(included(round.params, round.updates, round.sizes))

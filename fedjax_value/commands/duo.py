@@ -5,19 +5,19 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from fedjax_value.client_value.duo import with_alpha
 from fedjax_value.client_value.whole_run import retraining_shapley
 from fedjax_value.commands import console, methods
-from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_counts, check_seed, with_preset
+from fedjax_value.commands import noisy as protocol
+from fedjax_value.commands.budget import Budget
+from fedjax_value.commands.federation import MODELS, Federation
+from fedjax_value.commands.options import Options, check_counts, check_seed, names, with_preset
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.data.corruptions import noisy_updates
-from fedjax_value.data.partitions import dirichlet_partition
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.results import folder, plots, scores, tables
-from fedjax_value.training.fedavg import fedavg
+from fedjax_value.training.ledger import Ledger
 from fedjax_value.training.loop import Report, Run, simulate
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -27,7 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Duo(methods.Settings, Options):
+class Duo(Budget, protocol.Training, methods.Settings, Options):
     """Train honest and noisy users together, value each in every round, and show who helped."""
 
     users: int = 50
@@ -44,15 +44,10 @@ class Duo(methods.Settings, Options):
     """The standard deviation of a noisy user's update."""
     method: tuple[str, ...] = ("duo",)
     """One or more of duo, solo, loo, surrogate, path, exact, mr, tmr, or, retrain, permutation,
-    tmc, gtg, fedsv, complementary and random. The first fills values.csv."""
+    tmc, gtg, fedsv, complementary, first-order, fitted, alignment and random. The first fills
+    values.csv."""
     beta: float = 0.8
     """The weight of the past in the moving average."""
-    learning_rate: float = 0.05
-    """The rate of local SGD."""
-    batch_size: int = 64
-    """Samples in a local step."""
-    local_epochs: int = 1
-    """Passes over a user's data in each round."""
     seed: int = 0
     """Fixes the split, the first model, the batches and the noise."""
 
@@ -62,29 +57,19 @@ def main(given: Duo) -> None:
     options = _settled(given)
     folder.check_free(options.out, options.overwrite)
     dataset = load_dataset(options.data)
-    if options.users > len(dataset.y_train):
-        raise InputError(
-            f"--users {options.users} is more than the {len(dataset.y_train)} training samples"
-        )
-    split = functools.partial(
-        dirichlet_partition, num_clients=options.users, concentration=options.gamma
-    )
-    federation = federate(
-        dataset, options.model, split, options.seed, empty_clients=options.noisy_users
-    )
+    flags = ("users", "noisy_users", "gamma", "sigma", "seed")
+    users = protocol.gather(dataset, options.model, **{f: getattr(options, f) for f in flags})
+    federation = users.federation
     console.say(federation.describe())
     console.say(
         f"{options.users} honest and {options.noisy_users} noisy users, model {options.model}, "
         f"gamma {options.gamma:g}, sigma {options.sigma:g}, seed {options.seed}"
     )
-    # A noisy user has no data, and claims the honest users' mean size.
-    noisy = np.arange(len(federation.clients)) >= options.users
-    claimed = round(federation.clients.num_samples / options.users)
-    samples = np.where(noisy, claimed, federation.clients.sizes)
     with folder.results("duo", options, dataset) as (out, figures):
-        run, seconds = _train(options, federation, noisy, claimed)
-        values = _write_values(options, run, samples, noisy, out)
+        run, seconds = _train(options, users)
+        values = _write_values(options, run, users.sizes, users.noisy, out)
         figures |= _report(options, federation, run, values[options.method[0]], out)
+        options.pay(run.ledgers[options.method[0]], out)
         if len(values) > 1:
             _compare(run, values, seconds, dataset.name, out)
 
@@ -92,10 +77,10 @@ def main(given: Duo) -> None:
 def _settled(given: Duo) -> Any:
     """The flags with every default filled in, and checked."""
     options = with_preset(given, PRESETS)
-    check_counts(options, "users", "rounds", "batch_size", "local_epochs")
+    check_counts(options, "users", "rounds")
+    options.check_training()
     noisy = options.users // 2 if options.noisy_users is None else options.noisy_users
-    names = [name for word in options.method for name in word.lower().split(",") if name]
-    options = dataclasses.replace(options, noisy_users=noisy, method=tuple(dict.fromkeys(names)))
+    options = dataclasses.replace(options, noisy_users=noisy, method=names(options.method))
     check_count("--noisy-users", noisy, 0)
     check_choice("--model", options.model, MODELS)
     check_range("--gamma", options.gamma, 0, open_low=True)
@@ -103,24 +88,17 @@ def _settled(given: Duo) -> Any:
     check_range("--beta", options.beta, 0, 1)
     if options.beta == 1:
         raise InputError("--beta must be below 1, or the moving average never leaves 0")
-    check_range("--learning-rate", options.learning_rate, 0, open_low=True)
     check_seed(options.seed)
     methods.check(options.method, options, options.users + noisy)
+    first, advice = options.method[0], "; put surrogate first in --method"
+    options.check_budget(first, first in methods.SHAPLEY_SCALE, advice)
     return options
 
 
-def _train(
-    options: Duo, federation: Federation, noisy: np.ndarray, claimed: int
-) -> tuple[Run, dict[str, float]]:
-    fed = fedavg(
-        federation.apply,
-        learning_rate=options.learning_rate,
-        batch_size=options.batch_size,
-        local_epochs=options.local_epochs,
-    )
-    corrupt = noisy_updates(noisy, sigma=options.sigma, size=claimed) if noisy.any() else None
-    start = fed, federation.params, federation.clients
-    common: dict[str, Any] = {"rounds": options.rounds, "corrupt": corrupt}
+def _train(options: Duo, users: protocol.Users) -> tuple[Run, dict[str, float]]:
+    federation = users.federation
+    start = options.fedavg(federation), federation.params, federation.clients
+    common: dict[str, Any] = {"rounds": options.rounds, "corrupt": users.corrupt}
     retrain = functools.partial(
         retraining_shapley, *start, federation.validation, federation.key, **common
     )
@@ -180,6 +158,13 @@ def _report(
     if noisy.any():
         results["auc"] = scores.auc(values["value"], noisy)
         console.say(f"AUC of honest against noisy users: {results['auc']:.3f}")
+    if noisy.any() and method == "duo":
+        for part, alpha in {"solo": 1.0, "loo": 0.0}.items():
+            ledger = Ledger.start(run.ledger.roster, beta=options.beta)
+            for entry in run.history:
+                ledger = ledger.record(with_alpha(entry.estimates[method], alpha), entry.cohort)
+            results[f"auc_{part}"] = auc = scores.auc(ledger.average, noisy)
+            console.say(f"  by its {part} part alone: {auc:.3f}")
     return results
 
 

@@ -12,11 +12,13 @@ from flax import linen as nn
 from jaxtyping import Array
 
 from fedjax_value import models
+from fedjax_value.client_value.round_game import RoundGame
 from fedjax_value.core.batching import map_rows
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO
 from fedjax_value.core.metrics import accuracy
 from fedjax_value.core.model import Apply
+from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.partitions import generator
@@ -55,6 +57,10 @@ class Federation:
     def test_accuracy(self, params: PyTree) -> float:
         """The accuracy of a model on the rows that valuation never sees."""
         return float(_accuracy(self.apply, params, *self.test))
+
+    def game(self, round: Round) -> RoundGame:
+        """A round's game, under accuracy on the validation set."""
+        return RoundGame(self.apply, round.params, round.updates, round.sizes, self.validation)
 
     def class_counts(self) -> np.ndarray:
         """How many samples of each class each client holds."""

@@ -8,7 +8,17 @@ from collections.abc import Callable, Sequence
 import jax
 from jaxtyping import Array
 
-from fedjax_value.client_value import duo, exact, path, sampling, surrogate, truncated, whole_run
+from fedjax_value.client_value import (
+    alignment,
+    duo,
+    exact,
+    fitted,
+    path,
+    sampling,
+    surrogate,
+    truncated,
+    whole_run,
+)
 from fedjax_value.client_value.round_game import RoundGame
 from fedjax_value.commands.federation import Federation
 from fedjax_value.core.checks import check_choice, check_count, check_range
@@ -29,6 +39,8 @@ class Settings:
     """surrogate: further real evaluations, which remove its bias."""
     check: int = 8
     """surrogate: held-out real coalitions for its self-check. 0 turns that off."""
+    sweeps: int | None = None
+    """surrogate: its sweeps of permutations above 14 users. The default is about 400 in all."""
     permutations: int = 100
     """permutation, fedsv: how many to draw."""
     tolerance: float = 0.001
@@ -42,9 +54,12 @@ BY_ROUND: dict[str, Callable[[RoundGame, Array, Settings], Estimate]] = {
     "solo": lambda game, key, s: duo.solo(game),
     "loo": lambda game, key, s: duo.leave_one_out(game),
     "surrogate": lambda game, key, s: surrogate.surrogate_shapley(
-        game, key, refine=s.refine, debias=s.debias, check=s.check
+        game, key, refine=s.refine, debias=s.debias, check=s.check, sweeps=s.sweeps
     ),
     "path": lambda game, key, s: path.path_values(game),
+    "first-order": lambda game, key, s: path.first_order_values(game),
+    "fitted": lambda game, key, s: fitted.fitted_weights(game),
+    "alignment": lambda game, key, s: alignment.class_alignment(game),
     "exact": lambda game, key, s: exact.exact_shapley(game),
     "mr": lambda game, key, s: exact.exact_shapley(game),
     "tmr": lambda game, key, s: truncated.tmr_shapley(game, round_tolerance=s.round_tolerance),
@@ -64,6 +79,13 @@ WHOLE_RUN = ("or", "retrain")
 """These give one value for the whole run, which is entered in its last round."""
 
 
+LINEAR = ("duo", "solo", "loo", "surrogate", "path", "first-order", "fitted", "alignment", "random")
+"""These need at most a few evaluations for each client."""
+
+SHAPLEY_SCALE = {*BY_ROUND, *WHOLE_RUN} - {*LINEAR} | {"surrogate", "path"}
+"""These share out a gain among the clients, so their totals are a basis for payouts."""
+
+
 def check(names: Sequence[str], settings: Settings, num_clients: int) -> None:
     """Refuse, before any training, a method that is unknown or cannot value so many clients."""
     for name in names or [""]:
@@ -73,6 +95,7 @@ def check(names: Sequence[str], settings: Settings, num_clients: int) -> None:
     check_range("--tolerance", settings.tolerance, 0)
     check_range("--round-tolerance", settings.round_tolerance, 0)
     check_count("--permutations", settings.permutations)
+    check_count("--sweeps", 1 if settings.sweeps is None else settings.sweeps)
     surrogate.check_budgets(num_clients, settings.refine, settings.debias, settings.check)
     if {"exact", "mr", "tmr", "or"} & set(names):
         exact.check_exact(num_clients)
@@ -88,8 +111,8 @@ class Valuer:
         names: Sequence[str],
         settings: Settings,
         federation: Federation,
-        rounds: int,
-        retrain: Callable[[], Estimate],
+        rounds: int = 0,
+        retrain: Callable[[], Estimate] | None = None,
     ) -> None:
         self.names, self.settings, self.federation = names, settings, federation
         self.last, self.retrain = rounds - 1, retrain
@@ -109,10 +132,9 @@ class Valuer:
         return estimates
 
     def _estimate(self, name: str, round: Round, key: Array) -> Estimate:
-        apply, validation = self.federation.apply, self.federation.validation
-        if name == "retrain":
+        f = self.federation
+        if name == "retrain" and self.retrain:
             return self.retrain()
         if name == "or":
-            return exact.exact_shapley(self.summed.game(apply, validation))
-        game = RoundGame(apply, round.params, round.updates, round.sizes, validation)
-        return BY_ROUND[name](game, key, self.settings)
+            return exact.exact_shapley(self.summed.game(f.apply, f.validation))
+        return BY_ROUND[name](f.game(round), key, self.settings)

@@ -1,7 +1,7 @@
 """Flags and presets."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +39,11 @@ def check_counts(options: Options, *names: str) -> None:
     for name in names:
         if getattr(options, name) is not None:
             check_count(f"--{name.replace('_', '-')}", getattr(options, name))
+
+
+def names(words: Iterable[str]) -> tuple[str, ...]:
+    """The distinct names in a flag's words, which may be in any case or joined by commas."""
+    return tuple(dict.fromkeys(name for word in words for name in word.lower().split(",") if name))
 
 
 def check_seed(seed: int) -> None:

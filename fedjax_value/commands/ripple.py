@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.commands import console, flipped
+from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.federation import Federation
 from fedjax_value.commands.options import with_preset
 from fedjax_value.core.checks import InputError, check_choice
@@ -22,7 +23,7 @@ from fedjax_value.training.loop import Entry, Report
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ripple(flipped.Flipped):
+class Ripple(Budget, flipped.Flipped):
     """Train on partly flipped labels, value every sample, and show which helped and which hurt."""
 
     variant: str = "corrected"
@@ -38,6 +39,7 @@ def main(given: Ripple) -> None:
     check_choice("--validation", options.validation, ("shared", "local"))
     if options.validation == "local" and options.variant != "published":
         raise InputError("--validation local is for --variant published")
+    options.check_budget("Ripple", False, ": they estimate the effect of removing a sample")
     dataset = flipped.load(options)
     fed, federation, corrupted = flipped.build(options, dataset, options.seed)
     console.say(federation.describe())
@@ -108,6 +110,7 @@ def _report_clients(
     plots.values(values, out / "values.png", title)
     plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", f.dataset.name)
     console.show_best_and_worst(values, "Best and worst clients", each=3)
+    options.pay(ledger, out)
 
 
 def _report_samples(

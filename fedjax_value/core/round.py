@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.records import pytree
 from fedjax_value.core.trees import PyTree
 
@@ -34,6 +35,11 @@ class Round:
     index: Int[Array, ""]
     codes: UInt32[Array, "m 2"]
 
+    @property
+    def included(self) -> Bool[Array, " m"]:
+        """The participants that count: those with samples and a finite update."""
+        return included(self.params, self.updates, self.sizes)
+
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +59,21 @@ class Estimate:
     excluded: Bool[Array, " n"]
     evaluations: Any
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def valued(self) -> Bool[Array, " n"]:
+        """The clients that are not excluded, and whose value is finite."""
+        return ~self.excluded & jnp.isfinite(self.values)
+
+    def places(self, cohort: Any, count: int) -> Int[Array, " m"]:
+        """Where each value belongs among `count` clients, and `count` for one that is left out."""
+        cohort = jnp.arange(count) if cohort is None else jnp.asarray(cohort)
+        if cohort.shape != self.values.shape:
+            raise InputError(
+                f"the estimate has {self.values.size} values for {cohort.size} clients; "
+                "pass the cohort that it was made for"
+            )
+        return jnp.where(self.valued & (cohort >= 0), cohort, count)
 
 
 @jax.jit

@@ -184,13 +184,27 @@ def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:
     return ratio(products, norms * norm)
 
 
+def unit_rows(stack: PyTree) -> PyTree:
+    """Each member scaled to length 1, at any scale. A zero vector stays zero."""
+
+    def divided(tree: PyTree, by: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: ratio(widen(leaf), along_rows(by, leaf)), tree)
+
+    stack = divided(stack, jnp.minimum(row_maxima(stack), 1e37))
+    return divided(stack, jnp.sqrt(sum((m * m).sum(1) for m in rows(stack))))
+
+
 def ratio(numerator: Any, denominator: Any) -> Array:
     """`numerator / denominator` where the denominator is positive, and 0 elsewhere."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
 
 
-def shares(weights: Any) -> Array:
-    """Scale non-negative weights to sum to 1 along the last axis. All zeros stay zeros."""
-    weights = widen(weights)
+@jax.jit
+def shares(weights: Any, among: Any = True) -> Array:
+    """Scale non-negative weights to sum to 1 along the last axis. Those not `among` get 0.
+
+    All zeros stay zeros.
+    """
+    weights = widen(jnp.where(among, weights, 0))
     return ratio(weights, weights.sum(-1, keepdims=True))

@@ -47,15 +47,68 @@ def noisy_updates(noisy: Any, *, sigma: Any, size: Any = None) -> Corrupt:
 
 @jax.jit
 def _send_noise(noisy: Array, sigma: Any, size: Any, round: Round, key: Array) -> Round:
-    marked = noisy[round.cohort] & (round.cohort >= 0)
-
     def noise(update: PyTree, key: Array) -> PyTree:
         # One draw compiles much faster than one for each leaf.
         return trees.unravel(update, sigma * jax.random.normal(key, (trees.size(update),)))
 
-    sent = batched_map(
-        lambda item: jax.lax.cond(item[0], noise, lambda update, _: update, *item[1:]),
-        (marked, trees.floats(round.params, round.updates), client_keys(key, round.codes)),
+    sizes = round.sizes if size is None else jnp.where(_present(noisy, round), size, round.sizes)
+    return dataclasses.replace(_rewritten(noisy, noise, round, key), sizes=sizes)
+
+
+@jax.jit
+def jitter(marked: Array, spread: Any, round: Round, key: Array) -> Round:
+    """The marked clients scale each element of their update by 1 + U[−spread, spread]."""
+
+    def scaled(update: PyTree, key: Array) -> PyTree:
+        factors = jax.random.uniform(key, (trees.size(update),), float, 1 - spread, 1 + spread)
+        return trees.unravel(update, factors * trees.ravel(update))
+
+    return _rewritten(marked, scaled, round, key)
+
+
+@jax.jit
+def withhold(marked: Array, round: Round, key: Array) -> Round:
+    """The marked clients send zeros."""
+    return dataclasses.replace(
+        round, updates=trees.keep_rows(~_present(marked, round), round.updates)
     )
-    sizes = round.sizes if size is None else jnp.where(marked, size, round.sizes)
-    return dataclasses.replace(round, updates=trees.overlay(round.updates, sent), sizes=sizes)
+
+
+@jax.jit
+def copy(marked: Array, round: Round, key: Array) -> Round:
+    """Each marked client sends the update of a random unmarked participant, or else zeros."""
+    sources = round.included & ~_present(marked, round)
+
+    def pick(key: Array) -> Array:
+        tickets = jax.vmap(jax.random.uniform)(client_keys(key, round.codes))
+        return jnp.argmax(jnp.where(sources, tickets, -1))
+
+    copies = trees.take(round.updates, jax.vmap(pick)(client_keys(key, round.codes)))
+    return _replaced(marked, trees.keep_rows(sources.any()[None], copies), round)
+
+
+@jax.jit
+def resend(marked: Array, updates: PyTree, round: Round, key: Array) -> Round:
+    """The marked clients send their rows of `updates`, which has one for each of them."""
+    return _replaced(marked, trees.take(updates, (marked.cumsum() - 1)[round.cohort]), round)
+
+
+def _present(marked: Array, round: Round) -> Array:
+    return marked[round.cohort] & (round.cohort >= 0)
+
+
+def _replaced(marked: Array, updates: PyTree, round: Round) -> Round:
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(trees.along_rows(_present(marked, round), old), new, old)
+
+    return dataclasses.replace(round, updates=jax.tree.map(choose, updates, round.updates))
+
+
+def _rewritten(marked: Array, change: Callable, round: Round, key: Array) -> Round:
+    """Apply `change(update, key)` to the marked clients' float leaves."""
+    floats = trees.floats(round.params, round.updates)
+    sent = batched_map(
+        lambda item: jax.lax.cond(item[0], change, lambda update, _: update, *item[1:]),
+        (_present(marked, round), floats, client_keys(key, round.codes)),
+    )
+    return dataclasses.replace(round, updates=trees.overlay(round.updates, sent))

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
-import json
 import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from fedjax_value.core.checks import InputError
+from fedjax_value.core.storage import check_version, read_json, write_json
 from fedjax_value.data.sources import Dataset
 
 FORMAT_VERSION = 1
+FINISHED = "finished"
+"""The subfolder in which a study keeps its runs."""
 
 _LIBRARIES = ("fedjax-value", "jax", "jaxlib", "flax", "optax", "numpy")
 
@@ -63,28 +65,54 @@ def results(command: str, options: Any, dataset: Dataset) -> Iterator[tuple[Path
             out.rmdir()
         raise
     names = sorted(path.name for path in scratch.iterdir())
-    record = {
+    figures = {name: None if value != value else value for name, value in figures.items()}
+    record = describe(command, options, dataset) | {"results": figures, "files": names}
+    write_json(scratch / "run.json", record)
+    if (out / "run.json").exists() and not options.overwrite:
+        raise InputError(f"another run finished in {out} meanwhile; this one is in {scratch}")
+    clear(out)
+    for name in [*names, "run.json"]:
+        (scratch / name).replace(out / name)
+    scratch.rmdir()
+    print(f"Results: {out}")
+
+
+def describe(command: str, options: Any, dataset: Dataset) -> dict[str, Any]:
+    """The part of `run.json` that is known before the run."""
+    return {
         "format_version": FORMAT_VERSION,
         "command": command,
         "config": dataclasses.asdict(options),
         "data": {"name": dataset.name, "sha256": dataset.digest},
         **environment(),
-        "results": {name: None if value != value else value for name, value in figures.items()},
-        "files": names,
     }
-    text = json.dumps(record, indent=2, default=str)
-    (scratch / "run.json").write_text(text + "\n", encoding="utf-8")
-    if (out / "run.json").exists():
-        if not options.overwrite:
-            raise InputError(f"another run finished in {out} meanwhile; this one is in {scratch}")
-        earlier = json.loads((out / "run.json").read_text(encoding="utf-8")).get("files", [])
+
+
+def identity(record: dict[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
+    """What must be the same for a run to be continued: the data and the flags that shape it."""
+    free = {"out", "overwrite", "data", *ignored}
+    flags = {name: value for name, value in record["config"].items() if name not in free}
+    named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+    return named | {"data of SHA-256": record["data"]["sha256"]}
+
+
+def read(out: Path) -> dict[str, Any] | None:
+    """The folder's `run.json`, if it has one."""
+    if not (path := out / "run.json").is_file():
+        return None
+    check_version(path, record := read_json(path), FORMAT_VERSION)
+    return record
+
+
+def clear(out: Path) -> None:
+    """Delete the files that the folder's `run.json` lists, and a study's runs. Others stay."""
+    if (out / "run.json").is_file():
+        listed = read_json(out / "run.json").get("files", [])
         for path in out.iterdir():
-            if path.name in earlier:
+            if path.name in listed:
                 path.unlink()
-    for name in [*names, "run.json"]:
-        (scratch / name).replace(out / name)
-    scratch.rmdir()
-    print(f"Results: {out}")
+        for path in (out / FINISHED).glob("*-????????????????.json"):
+            path.unlink()
 
 
 def environment() -> dict[str, Any]:

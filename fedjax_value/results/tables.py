@@ -1,6 +1,7 @@
 """A run's results as tables."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.ids import Id
+from fedjax_value.policies.payouts import payouts_in_cents
 from fedjax_value.training.ledger import Ledger
 from fedjax_value.training.loop import Entry
 
@@ -23,6 +25,14 @@ def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
             "total": np.asarray(ledger.total),
             "rank": np.asarray(ledger.ranks),
         }
+    )
+
+
+def payouts(ledger: Ledger, budget: float) -> pd.DataFrame:
+    """What each client's total earns of the budget, in whole cents."""
+    cents = payouts_in_cents(ledger.total, budget)
+    return pd.DataFrame(
+        {"client": ledger.ids, "amount": [Decimal(int(c)).scaleb(-2) for c in cents]}
     )
 
 

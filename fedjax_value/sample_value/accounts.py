@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from fedjax_value.core import trees
 from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.records import STATIC, pytree
-from fedjax_value.core.round import Round, included
+from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.fedavg import FedAvg, State
@@ -72,7 +72,7 @@ class Past:
     def of(cls, fed: FedAvg, key: Array, clients: Clients, round: Round, gradient: Any) -> "Past":
         """From a round of the run that `key` started."""
         tasks = fed.tasks(State(round.params, key, round.index), clients, round.cohort)
-        shares = _shares(included(round.params, round.updates, round.sizes), round.sizes)
+        shares = trees.shares(round.sizes.astype(float), round.included)
         updates = trees.floats(round.params, round.updates)
         return cls(round.params, round.index, round.cohort, tasks, shares, gradient, updates)
 
@@ -133,11 +133,6 @@ class Accounts:
         values = self.terms.sum(1)
         by_client = jax.ops.segment_sum(values, clients.owners, len(clients))
         return SampleValues(values, by_client, params, by_round=self.by_round)
-
-
-@jax.jit
-def _shares(kept: Array, sizes: Array) -> Array:
-    return trees.shares(jnp.where(kept, sizes, 0).astype(float))
 
 
 def when(condition: Array, action: Callable[[T], T], state: T) -> T:

@@ -29,7 +29,8 @@ from fedjax_value.training.local import LocalTraining, Progress, Task
 from fedjax_value.training.loop import Report, simulate
 
 # A client's local models are stored up to this size. Past it, they are recomputed in stretches.
-_TAPE_BYTES = 2**28
+# On a CPU, recomputing is faster than a tape that leaves the cache.
+_TAPE_BYTES, _CPU_TAPE_BYTES = 2**28, 2**22
 
 
 def exact_influence(
@@ -118,7 +119,8 @@ class _Reverse:
     ) -> "_Reverse":
         steps = local.steps(int(np.diff(np.asarray(clients.offsets)).max()))
         size = trees.num_bytes(jax.eval_shape(local.start, params))
-        room = min(_TAPE_BYTES, local.execution.budget // 32) // size
+        most = _CPU_TAPE_BYTES if local.execution.on_cpu else _TAPE_BYTES
+        room = min(most, local.execution.budget // 32) // size
         length = min(steps, max(room, math.isqrt(steps)))
         return cls(local, clients, capacity, length, -(-steps // length))
 
@@ -153,11 +155,11 @@ class _Reverse:
 
             return jax.lax.fori_loop(0, length, undo, carry)
 
-        model, state = trees.floats(first, first)
-        seed = trees.cast_like(model, adjoint), jax.tree.map(jnp.zeros_like, state)
+        model, *rest = trees.floats(first, first)
+        seed = trees.cast_like(model, adjoint), *jax.tree.map(jnp.zeros_like, rest)
         earnings, seed = jax.lax.fori_loop(0, count, undo_stretch, (jnp.zeros(self.capacity), seed))
 
-        def start(model: PyTree) -> PyTree:  # An optimiser's first state may copy the model.
+        def start(model: PyTree) -> PyTree:  # The optimiser, or FedProx, may copy the model.
             return trees.floats(first, self.local.start(trees.overlay(params, model)))
 
         return earnings[:, None], jax.vjp(start, model)[1](seed)[0]

@@ -252,10 +252,10 @@ def ripple(
         prices: Keep `state.prices` live, which holds `depth` rounds of updates. Not for "sweep".
         track: Positions of samples whose `trajectories` to keep. Not for "sweep".
     """
-    if fed.local.optimizer is not None:
+    if fed.local.optimizer is not None or fed.local.proximal is not None:
         raise InputError(
-            "Ripple Shapley's formulas assume plain SGD: leave optimizer=None and set "
-            "learning_rate, or use fv.exact_influence, which takes any optimiser"
+            "Ripple Shapley's formulas assume plain SGD: leave optimizer and proximal at None and "
+            "set learning_rate, or use fv.exact_influence, which takes any optimiser"
         )
     check_choice("variant", variant, VARIANTS)
     check_choice("validation", validation, ("shared", "local"))

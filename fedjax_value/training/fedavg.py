@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from fedjax_value.core.ids import client_keys
 from fedjax_value.core.metrics import Loss, check_labels, cross_entropy
 from fedjax_value.core.model import Apply, Model, as_model
 from fedjax_value.core.records import STATIC, pytree
-from fedjax_value.core.round import Round, included
+from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.local import LocalTraining, Task
@@ -48,6 +49,11 @@ class State:
         """This round's key for one use."""
         return jax.random.fold_in(jax.random.fold_in(self.key, self.round), stream)
 
+    @property
+    def select_key(self) -> Array:
+        """This round's key for a policy's `select`."""
+        return self.round_key(Stream.SELECT)
+
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,9 +70,14 @@ class FedAvg:
             raise InputError("params has no trainable float leaf")
         return State(params, key, jnp.zeros((), jnp.int32))
 
+    def with_proximal(self, proximal: Any) -> "FedAvg":
+        """The same, with FedProx's μ. None is plain training."""
+        check_range("proximal", 0 if proximal is None else proximal, 0)
+        return dataclasses.replace(self, local=dataclasses.replace(self.local, proximal=proximal))
+
     def cohort_size(self, num_clients: int) -> int:
         """How many of `num_clients` take part in a round."""
-        return max(1, round(self.participation * num_clients))
+        return share_of(num_clients, self.participation)
 
     @jax.jit
     def select(self, state: State, clients: Clients) -> Int[Array, " m"]:
@@ -74,7 +85,7 @@ class FedAvg:
         size = self.cohort_size(len(clients))
         if size == len(clients):
             return jnp.arange(size, dtype=jnp.int32)
-        tickets = _tickets(state.round_key(Stream.SELECT), clients)
+        tickets = _tickets(state.select_key, clients)
         return jnp.sort(jax.lax.top_k(tickets, size)[1])
 
     def draw(self, key: Array, clients: Clients, among: Any) -> np.ndarray:
@@ -141,12 +152,19 @@ class FedAvg:
         return Round(params, cohort, updates, tasks.size, state.round, tasks.code)
 
     def aggregate(
-        self, state: State, round: Round, weights: Any = None, *, scale: Any = 1.0
+        self,
+        state: State,
+        round: Round,
+        weights: Any = None,
+        *,
+        scale: Any = 1.0,
+        relative: bool = True,
     ) -> State:
         """Add the weighted mean of the updates, times `scale`, to the global model.
 
-        `weights` are relative, one for each member of the cohort; None means the sizes. Excluded
-        clients get none. If no weight is left, the model stays as it is.
+        There is a weight for each member of the cohort; None means the sizes. Excluded clients get
+        none. If no weight is left, the model stays as it is. With `relative=False`, given weights
+        are not scaled to sum to 1.
         """
         if weights is not None:
             if np.shape(weights) != round.sizes.shape:
@@ -155,9 +173,8 @@ class FedAvg:
                     f"but the cohort has {len(round.sizes)} clients"
                 )
             check_range("weights", weights, 0)
-        return _aggregate(
-            state, round, jnp.asarray(round.sizes if weights is None else weights), scale
-        )
+        given = jnp.asarray(round.sizes if weights is None else weights)
+        return _aggregate(state, round, given, scale, relative or weights is None)
 
     def step(
         self, state: State, clients: Clients, cohort: Any = None, *, sample_weights: Any = None
@@ -176,6 +193,7 @@ def fedavg(
     loss: Loss = cross_entropy,
     optimizer: optax.GradientTransformation | None = None,
     participation: float = 1.0,
+    proximal: Any = None,
     execution: Execution = AUTO,
 ) -> FedAvg:
     """Federated averaging: w ← w + Σ (n_i / Σ n_j) Δ_i over each round's cohort.
@@ -190,6 +208,7 @@ def fedavg(
         loss: `loss(outputs, y)`, one number a sample.
         optimizer: Any Optax transformation, started afresh in each round. None is plain SGD.
         participation: The share of the clients that is drawn for each round.
+        proximal: FedProx's μ (Li et al., 2020), which adds (μ/2)‖w − global model‖² to each step.
         execution: How the clients are mapped.
     """
     check_range("learning_rate", learning_rate, 0)
@@ -203,7 +222,12 @@ def fedavg(
         optimizer,
         execution,
     )
-    return FedAvg(local, float(participation))
+    return FedAvg(local, float(participation)).with_proximal(proximal)
+
+
+def share_of(num_clients: int, share: float) -> int:
+    """So many clients, to the nearest whole one and at least one."""
+    return max(1, round(share * num_clients))
 
 
 @jax.jit
@@ -211,11 +235,12 @@ def _tickets(key: Array, clients: Clients) -> Array:
     return jax.vmap(jax.random.bits)(client_keys(key, clients.roster.codes))
 
 
-@jax.jit
-def _aggregate(state: State, round: Round, weights: Array, scale: Any) -> State:
-    keep = included(round.params, round.updates, round.sizes)
+@functools.partial(jax.jit, static_argnums=4)
+def _aggregate(state: State, round: Round, weights: Array, scale: Any, relative: bool) -> State:
+    keep = round.included
     updates = trees.keep_rows(keep, trees.floats(round.params, round.updates))
-    delta = trees.mix(scale * trees.shares(jnp.where(keep, weights, 0)), updates)
+    weights = trees.shares(weights, keep) if relative else trees.widen(weights)
+    delta = trees.mix(scale * weights, updates)
     return State(trees.shift(state.params, delta), state.key, state.round + 1)
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from fedjax_value.core.checks import InputError, check_range
+from fedjax_value.core.checks import check_range
 from fedjax_value.core.ids import Id, Roster
 from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Estimate
+from fedjax_value.data.clients import Clients
 
 
 def moving_average(average: Any, values: Any, *, beta: Any = 0.8) -> Array:
@@ -43,14 +44,15 @@ class Ledger:
     roster: Roster
 
     @classmethod
-    def start(cls, ids: Iterable[Id] | Roster, *, beta: Any = 0.8) -> "Ledger":
-        """Empty accounts for these clients."""
+    def start(
+        cls, ids: Iterable[Id] | Roster | Clients, *, beta: Any = 0.8, average: Any = 0.0
+    ) -> "Ledger":
+        """Empty accounts for these clients, with moving averages that start at `average`."""
         check_range("beta", beta, 0, 1)
-        roster = ids if isinstance(ids, Roster) else Roster.of(ids)
-        zeros = jnp.zeros(len(roster.codes))
-        return cls(
-            zeros, zeros, zeros, zeros, zeros.astype(jnp.int32), jnp.asarray(beta, float), roster
-        )
+        roster = ids.roster if isinstance(ids, Clients) else ids
+        roster = roster if isinstance(roster, Roster) else Roster.of(roster)
+        zeros, beta = jnp.zeros(len(roster.codes)), jnp.asarray(beta, float)
+        return cls(zeros + average, zeros, zeros, zeros, zeros.astype(jnp.int32), beta, roster)
 
     @property
     def ids(self) -> tuple[Id, ...]:
@@ -72,15 +74,7 @@ class Ledger:
 
         Excluded clients, and values that are not finite, are left out.
         """
-        count = len(self.total)
-        cohort = jnp.arange(count) if cohort is None else jnp.asarray(cohort)
-        if cohort.shape != estimate.values.shape:
-            raise InputError(
-                f"the estimate has {estimate.values.size} values for {cohort.size} clients; "
-                "pass the cohort that it was made for"
-            )
-        valued = ~estimate.excluded & jnp.isfinite(estimate.values) & (cohort >= 0)
-        index = jnp.where(valued, cohort, count)
+        index = estimate.places(cohort, len(self.total))
 
         def enter(account: Array, entries: Array) -> Array:
             return account.at[index].set(entries.astype(account.dtype), mode="drop")
@@ -88,12 +82,12 @@ class Ledger:
         values, errors, beta = estimate.values, estimate.stderr, self.beta
         return dataclasses.replace(
             self,
-            average=enter(self.average, moving_average(self.average[cohort], values, beta=beta)),
-            total=enter(self.total, self.total[cohort] + values),
-            stderr=enter(self.stderr, jnp.hypot(self.stderr[cohort], errors)),
+            average=enter(self.average, moving_average(self.average[index], values, beta=beta)),
+            total=enter(self.total, self.total[index] + values),
+            stderr=enter(self.stderr, jnp.hypot(self.stderr[index], errors)),
             average_stderr=enter(
                 self.average_stderr,
-                jnp.hypot(beta * self.average_stderr[cohort], (1 - beta) * errors),
+                jnp.hypot(beta * self.average_stderr[index], (1 - beta) * errors),
             ),
-            rounds=enter(self.rounds, self.rounds[cohort] + 1),
+            rounds=enter(self.rounds, self.rounds[index] + 1),
         )

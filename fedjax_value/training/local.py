@@ -20,8 +20,8 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.shuffle import shuffled
 
-Progress = tuple[PyTree, optax.OptState]
-"""A local model and its optimiser's state."""
+Progress = tuple[PyTree, optax.OptState, PyTree]
+"""A local model, its optimiser's state, and for FedProx the global model that it is held near."""
 
 
 @pytree
@@ -61,6 +61,7 @@ class LocalTraining:
     loss: Loss = dataclasses.field(metadata=STATIC)
     optimizer: optax.GradientTransformation | None = dataclasses.field(metadata=STATIC)
     execution: Execution = dataclasses.field(metadata=STATIC)
+    proximal: Any = None
 
     @property
     def objective(self) -> Objective:
@@ -97,15 +98,21 @@ class LocalTraining:
 
     def start(self, params: PyTree) -> Progress:
         """The global model with a fresh optimiser."""
-        return params, self._optimizer().init(self.model.trainable_part(params))
+        trainable = self.model.trainable_part(params)
+        anchor = None if self.proximal is None else trainable
+        return params, self._optimizer().init(trainable), anchor
 
     def step(self, progress: Progress, batch: Batch) -> Progress:
         """One step on Σ weight·loss ÷ the batch's count of real samples."""
-        params, state = progress
+        params, state, anchor = progress
 
         def objective(trainable: PyTree) -> tuple[Array, PyTree]:
             losses, moved = self.losses(trainable, params, batch)
-            return (batch.weights * losses).sum(), moved
+            total = (batch.weights * losses).sum()
+            if anchor is not None:
+                drift = optax.tree.norm(optax.tree.sub(trainable, anchor), squared=True)
+                total += self.proximal / 2 * drift
+            return total, moved
 
         trainable = self.model.trainable_part(params)
         (value, moved), grad = jax.value_and_grad(objective, has_aux=True)(trainable)
@@ -114,7 +121,7 @@ class LocalTraining:
             grad, state, trainable, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
         )
         moved = trees.overlay(moved, optax.apply_updates(trainable, change))
-        return jax.tree.map(_like, (moved, state), progress)
+        return jax.tree.map(_like, (moved, state, anchor), progress)
 
     def run(
         self,
@@ -136,7 +143,7 @@ class LocalTraining:
             batch = self.batch(clients, task, step, weights)
             return self.step(progress, batch), watch(notes, step, progress, batch)
 
-        (local, _), notes = jax.lax.fori_loop(
+        (local, *_), notes = jax.lax.fori_loop(
             0, self.steps(task.size), advance, (self.start(params), notes)
         )
         return local, notes

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.records import pytree
-from fedjax_value.core.round import Estimate, Round, included
+from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
@@ -38,6 +38,7 @@ class Report:
         estimate: The round's values, if any were taken.
         ledger: The accounts so far.
         seconds: The wall time of the round, without `on_round`.
+        weights: What the policy weighed the cohort by. None means the sizes.
     """
 
     round: Round
@@ -45,6 +46,7 @@ class Report:
     estimate: Estimate | None
     ledger: Ledger
     seconds: float
+    weights: Any = None
 
 
 @pytree
@@ -126,6 +128,9 @@ def simulate(
     fed.check(state.params, clients, sample_weights)
     sample_weights = None if sample_weights is None else jnp.asarray(sample_weights, float)
     policy = policy or Policy()
+    if policy.needs_values and value is None:
+        raise InputError("this policy acts on values: pass value=, a function (round, key)")
+    fed = fed if policy.proximal is None else fed.with_proximal(policy.proximal)
     memory = policy.init(clients)
     blank = Ledger.start(clients.roster, beta=beta)
     ledgers: dict[str, Ledger] = {}
@@ -134,17 +139,19 @@ def simulate(
 
     for number in range(rounds):
         began = time.perf_counter()
-        chosen = policy.select(memory, state.round, state.round_key(Stream.SELECT))
+        chosen = policy.select(memory, state.round, state.select_key)
         cohort = fed.select(state, clients) if chosen is None else _padded(chosen, len(clients))
         round = fed.train_unchecked(state, clients, cohort, sample_weights)
         if corrupt:
             round = corrupt(round, state.round_key(Stream.CORRUPT))
         estimates = {}
-        if value and np.asarray(round.sizes).any():
+        occupied = np.asarray(round.sizes).any()
+        if value and occupied and policy.scores(memory, state.round):
             estimates = _by_method(value(round, state.round_key(Stream.VALUE)))
         estimate = next(iter(estimates.values()), None)
         memory = policy.update(memory, round, estimate)
-        state = fed.aggregate(state, round, policy.weigh(memory, round, estimate))
+        weights = policy.weigh(memory, round, estimate) if occupied else None
+        state = fed.aggregate(state, round, weights, relative=policy.relative)
         for name, found in estimates.items():
             ledgers[name] = ledgers.get(name, blank).record(found, round.cohort)
 
@@ -152,7 +159,9 @@ def simulate(
         jax.block_until_ready(state)
         seconds = time.perf_counter() - began
         ledger = next(iter(ledgers.values()), blank)
-        notes = on_round(Report(round, state, estimate, ledger, seconds)) if on_round else None
+        notes = (
+            on_round(Report(round, state, estimate, ledger, seconds, weights)) if on_round else None
+        )
         history.append(Entry(np.asarray(round.cohort), jax.device_get(estimates), seconds, notes))
         del round  # Or two stacks of updates would be held while the next round trains.
 
@@ -188,7 +197,7 @@ class _Exclusions:
         self.named_empty: set[int] = set()
 
     def warn(self, number: int, round: Round, estimates: dict[str, Estimate]) -> None:
-        kept = np.asarray(included(round.params, round.updates, round.sizes))
+        kept = np.asarray(round.included)
         cohort, has_samples = np.asarray(round.cohort), np.asarray(round.sizes) > 0
         empty = set(cohort[~has_samples & (cohort >= 0)].tolist()) - self.named_empty
         self.named_empty |= empty

@@ -16,6 +16,9 @@ FIXED_COST = {
     "exact": fv.exact_shapley,
     "tmr": lambda game: fv.tmr_shapley(game, round_tolerance=0),
     "path": fv.path_values,
+    "first-order": fv.first_order_values,
+    "fitted": fv.fitted_weights,
+    "alignment": fv.class_alignment,
     "permutation": lambda game: fv.permutation_shapley(game, KEY, permutations=10),
     "fedsv": lambda game: fv.fedsv(game, KEY, permutations=10),
     "complementary": lambda game: fv.complementary_shapley(game, KEY, sweeps=4),
@@ -58,7 +61,9 @@ def test_excluded_clients_get_0_and_leave_the_others_as_they_were(name):
     assert estimate.evaluations == without.evaluations
 
 
-@pytest.mark.parametrize("name", sorted(set(ALL) - {"path", "random"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(ALL) - {"path", "first-order", "fitted", "alignment", "random"})
+)
 def test_a_lone_client_gets_the_whole_gain(name):
     game = round_game(*round_parts(1))
     close(ALL[name](game).values, jnp.diff(game([[False], [True]])))

@@ -18,6 +18,8 @@ def test_against_a_numerical_integral_of_finite_differences():
     values = fv.path_values(round_game(*parts, execution=fv.Execution(rows=10))).values
     close(values, np.mean(slopes, 0) / 2e-5)
     close(values.sum(), loss(0 * shares) - loss(shares))
+    at_the_end = [(loss(shares - h) - loss(shares + h)) / 2e-5 for h in steps]
+    close(fv.first_order_values(round_game(*parts)).values, at_the_end)
 
 
 def test_thousands_of_clients_take_four_gradients():

@@ -68,6 +68,17 @@ def test_every_method_on_one_run():
         np.testing.assert_allclose(pd.read_csv(f"out/values_{name}.csv")["total"], exact, atol=3e-3)
 
 
+@pytest.mark.parametrize("method, warned", [("surrogate", False), ("loo", True)])
+def test_payouts_are_whole_cents_of_the_totals(method, warned, capsys):
+    cli.main([*SMALL, "--method", method, "--budget", "100.01", "--out", "out"])
+    assert ("not on the Shapley scale" in capsys.readouterr().err) == warned
+    paid = pd.read_csv("out/payouts.csv", dtype=str)
+    assert list(paid) == ["client", "amount"] and paid["amount"].str.fullmatch(r"\d+\.\d\d").all()
+    cents = paid["amount"].str.replace(".", "").astype(int)
+    totals = pd.read_csv("out/values.csv")["total"].clip(0)
+    assert cents.sum() == 10001 and (abs(cents - 10001 * totals / totals.sum()) < 1).all()
+
+
 def test_flags_override_the_paper_preset():
     rng = np.random.default_rng(0)
     x, y = rng.integers(256, size=(200, 16, 16), dtype="u1"), np.arange(200) % 3
@@ -94,6 +105,8 @@ def test_flags_override_the_paper_preset():
         ("--preset slow", "--preset must be one of"),
         ("--gamma nan", "--gamma"),
         ("--beta 1", "--beta"),
+        ("--budget 0.001", "--budget must be in whole cents"),
+        ("--budget -5", "--budget"),
         ("--seed -1", "--seed"),
         ("--out cut.npz", "is a file"),
     ],

@@ -56,6 +56,7 @@ def unrolled(fed, weights, rounds):
     "apply, target, options",
     [
         (network, "final", {}),
+        (network, "final", {"proximal": 1.5}),
         (network, "final", {"optimizer": optax.adam(0.05, eps_root=1e-6)}),
         (STATEFUL, "trajectory", {"optimizer": optax.sgd(0.1, momentum=0.9)}),
         (network, "trajectory", {"execution": fv.Execution("vmap", memory=5000)}),  # In stretches.

@@ -1,0 +1,87 @@
+"""Ripple Shapley's Figure 2: every aggregation policy under every corruption. See `--help`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import methods, noisy, rules, study
+from fedjax_value.commands.federation import federate
+from fedjax_value.commands.options import check_counts, names, with_preset
+from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.results import plots
+
+PRESETS = {"quick": {"rounds": 20, "model": "mlp"}, "paper": {"rounds": 100, "data": "mnist"}}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Robustness(noisy.Training, study.Study):
+    """Train under each scenario with each policy, and compare test accuracy with FedAvg's.
+
+    The paper preset takes the MLP for grey images and small-cnn for colour ones, such as CIFAR-10.
+    """
+
+    scenarios: tuple[str, ...] = tuple(rules.SCENARIOS)[:7]
+    """Also noisy-users, and the free riders zero-updates, copied-updates and stale-updates. Join
+    names with + to compose them, as in long-tail+closed-set."""
+    policies: tuple[str, ...] = tuple(name for name in rules.POLICIES if "mixed" not in name)
+    """Also s-fedavg-mixed, with Ripple's weights. POLICY:METHOD drives a policy by the values of
+    one of duo.py's methods, as in ripple:surrogate."""
+    users: int = 100
+    """Clients, each with two label-sorted shards."""
+    participation: float = 0.1
+    """The share of the clients in each round."""
+    learning_rate: float = 0.01
+    """The rate of local SGD."""
+    batch_size: int = 10
+    """Samples in a local step."""
+    local_epochs: int = 5
+    """Passes over a client's data in each round."""
+
+
+def settled(given: Robustness) -> Any:
+    options = with_preset(given, PRESETS)
+    options.check_training()
+    check_counts(options, "users")
+    check_range("--participation", options.participation, 0, 1, open_low=True)
+    scenarios, policies = names(options.scenarios), names(options.policies)
+    for part in "+".join(scenarios).split("+"):
+        check_choice("--scenarios", part, rules.SCENARIOS)
+    for rule, _, method in (name.partition(":") for name in policies):
+        check_choice("--policies", rule, rules.POLICIES)
+        if method:
+            check_choice(f"the method after {rule}:", method, methods.BY_ROUND)
+            if not rules.POLICIES[rule][1]:
+                raise fv.InputError(f"the policy {rule} takes no values, so drop :{method}")
+    return dataclasses.replace(options, scenarios=scenarios, policies=policies)
+
+
+def main(given: Robustness) -> None:
+    options = settled(given)
+    dataset, shelf = study.begin("robustness", options, "scenarios", "policies")
+    model = options.model or ("small-cnn" if dataset.x_train.shape[3:] == (3,) else "mlp")
+
+    @functools.lru_cache(1)
+    def federation(seed: int, scenario: str) -> Any:
+        split = functools.partial(fv.shard_partition, num_clients=options.users)
+        clean = federate(dataset, model, split, seed, samples=options.samples, unit_pixels=True)
+        fed = options.fedavg(clean, options.participation)
+        return fed, *rules.corrupted(clean, fed, seed, *scenario.split("+"))
+
+    def run(scenario: str, policy: str, seed: int) -> Any:
+        fed, f, done = federation(seed, scenario)
+        hooks = rules.hooks(policy, f, options.participation)
+        return study.trained(fed, f, options.rounds, corrupt=done.corrupt, **hooks)
+
+    jobs = study.grid(scenario=options.scenarios, policy=options.policies, seed=options.seeds)
+    summary, rounds = study.complete(shelf, jobs, run, together=("seed", "scenario"))
+    title = f"Aggregation policies, {model} on {dataset.name}"
+    line = "round", "test_accuracy", "policy"
+    smooth = max(1, options.rounds // 10)
+    plots.panels(rounds, shelf.file("accuracy.png"), title, ["scenario"], line, smooth=smooth)
+    study.finish(shelf, summary, "scenario", "policy")
+
+
+if __name__ == "__main__":
+    launch(Robustness, main)

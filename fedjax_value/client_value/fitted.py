@@ -1,0 +1,69 @@
+"""Aggregation weights fitted to the validation set (ours)."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from fedjax_value.client_value.estimates import finish, require_mixture
+from fedjax_value.client_value.games import BaseGame, Extremes
+from fedjax_value.core import trees
+from fedjax_value.core.checks import check_count, check_range, is_concrete
+from fedjax_value.core.metrics import BUILT_IN, Loss, check_label_range, cross_entropy
+from fedjax_value.core.round import Estimate
+from fedjax_value.core.trees import PyTree
+
+
+def fitted_weights(
+    game: BaseGame, *, loss: Loss = cross_entropy, steps: int = 40, rate: Any = 0.15
+) -> Estimate:
+    """The weights λ on the simplex that minimise the validation loss of Σ λ_i z_i.
+
+    z_i is the outputs of client i's own model, so the fit runs no model beyond those n. It starts
+    at the size shares. The weights are for aggregating; they are not Shapley values.
+
+    Args:
+        game: A `RoundGame` or an `OutputGame`. Its metric is not used.
+        loss: `loss(outputs, y)`, one number a sample.
+        steps: Adam steps on the weights' softmax logits.
+        rate: Their learning rate.
+
+    Returns:
+        An estimate whose `values` sum to 1. A client whose outputs overflow gets 0.
+    """
+    check_count("steps", steps)
+    check_range("rate", rate, 0, open_low=True)
+    game = require_mixture(game, "fitted_weights", "weigh by another method's values")
+    ends = game.observe_extremes(rest=False)
+    if loss in BUILT_IN and is_concrete(game.y_val):
+        check_label_range(ends.empty[1], game.y_val)
+    weights = _fit(ends, game.weights(game.active), game.y_val, rate, loss, steps)
+    return finish(game, weights, game.active.sum() + 1, if_zero="no model's outputs are finite")
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _fit(ends: Extremes, shares: Array, y: PyTree, rate: Any, loss: Loss, steps: int) -> Array:
+    # Outputs that were not finite before the round, such as masked logits, stay as they were.
+    before = ends.empty[1]
+    free = jax.tree.map(jnp.isfinite, before)
+    outputs = jax.tree.map(lambda mask, z: jnp.where(mask, z, 0), free, ends.solo[1])
+    usable = (shares > 0) & trees.finite_rows(outputs)
+    outputs = trees.keep_rows(usable, outputs)
+
+    def objective(logits: Array) -> Array:
+        mixed = trees.mix(jax.nn.softmax(logits, where=usable), outputs)
+        return loss(jax.tree.map(jnp.where, free, mixed, before), y).mean()
+
+    adam = optax.adam(rate)
+
+    def step(_: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        logits, state = carry
+        change, state = adam.update(jnp.nan_to_num(jax.grad(objective)(logits)), state)
+        return logits + jnp.nan_to_num(change), state
+
+    first = jnp.log(jnp.where(usable, shares, 1))
+    logits, _ = jax.lax.fori_loop(0, steps, step, (first, adam.init(first)))
+    return jax.nn.softmax(logits, where=usable)

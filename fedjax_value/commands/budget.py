@@ -1,0 +1,38 @@
+"""The `--budget` flag."""
+
+import dataclasses
+from pathlib import Path
+
+from fedjax_value.commands import console
+from fedjax_value.policies.payouts import to_cents
+from fedjax_value.results import tables
+from fedjax_value.training.ledger import Ledger
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """For the commands that value clients."""
+
+    budget: float | None = None
+    """Share this amount among the clients with a positive total, and write payouts.csv."""
+
+    def check_budget(self, method: str, shapley_scale: bool, advice: str = "") -> None:
+        """Refuse an amount that cannot be paid, and warn of a method that is no basis for pay."""
+        if self.budget is not None:
+            to_cents(self.budget, "--budget")
+            if not shapley_scale:
+                console.say(
+                    f"warning: {method}'s values are not on the Shapley scale, so they are no "
+                    f"exact basis for payouts{advice}",
+                    error=True,
+                )
+
+    def pay(self, ledger: Ledger, out: Path) -> None:
+        """Write `payouts.csv`, if there is a budget."""
+        if self.budget is not None:
+            table = tables.payouts(ledger, self.budget)
+            tables.write(table, out / "payouts.csv")
+            if paid := (table["amount"] > 0).sum():
+                console.say(f"Paid {self.budget:,.2f} to {paid} of {len(table)} clients")
+            elif self.budget:
+                console.say("warning: no client's total is positive, so nobody is paid", error=True)
