@@ -60,7 +60,11 @@ def main(given: Alpha) -> None:
             return [round(float(adaptive_alpha(game, tau)), 6) for tau in options.taus]
 
         start = options.fedavg(f), f.params, f.clients, f.key
-        run = fv.simulate(*start, rounds=options.rounds, corrupt=users.corrupt, on_round=note)
+        hooks = {
+            "corrupt": users.corrupt,
+            "checkpoint": shelf.checkpoint.including(taus=options.taus),
+        }
+        run = fv.simulate(*start, rounds=options.rounds, on_round=note, **hooks)
         return np.array([entry.notes for entry in run.history])
 
     def follow(tau: float, **who: Any) -> Any:

@@ -85,7 +85,7 @@ def main(given: Detection) -> None:
         fed, f, scenario, bad, rare = federation(options, dataset, **setting)
         value = methods.Valuer(["alignment", *RIVALS], methods.Settings(), f)
         hooks = {"rounds": options.rounds, "corrupt": scenario.corrupt, "value": value}
-        run = fv.simulate(fed, f.params, f.clients, f.key, **hooks)
+        run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=shelf.checkpoint, **hooks)
         screen = fv.Screen.start(len(bad), dataset.num_classes)
         for entry in run.history:
             screen = screen.record(entry.estimates["alignment"], entry.cohort)

@@ -227,7 +227,7 @@ def main(given: Fidelity) -> None:
     check_range("--gammas", options.gammas or 0, 0, open_low=True)
     check_seed(options.seed)
     folder.check_free(options.out, options.overwrite)
-    dataset = fv.load_dataset(options.data)
+    dataset = options.dataset()
     console.say(f"Data: {dataset.name}")
     if "ten" in options.parts and not importlib.util.find_spec("shapiq"):
         console.say('shapiq is left out: install it with pip install ".[bench]"')

@@ -71,7 +71,7 @@ def main(given: Robustness) -> None:
 
     def run(scenario: str, policy: str, seed: int) -> Any:
         fed, f, done = federation(seed, scenario)
-        hooks = rules.hooks(policy, f, options.participation)
+        hooks = rules.hooks(policy, f, options.participation) | {"checkpoint": shelf.checkpoint}
         return study.trained(fed, f, options.rounds, corrupt=done.corrupt, **hooks)
 
     jobs = study.grid(scenario=options.scenarios, policy=options.policies, seed=options.seeds)

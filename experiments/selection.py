@@ -14,22 +14,13 @@ from fedjax_value.commands.options import check_counts, names, with_preset
 from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import plots
 
-PRESETS: dict[int, dict[str, dict[str, Any]]] = {
-    5: {
-        "quick": {"model": "mlp", "rounds": 30, "gammas": (10, 0.1), "sigmas": (0.05, 0.15)},
-        "paper": {
-            "data": "fashion_mnist",
-            "model": "cnn",
-            "rounds": 200,
-            "gammas": (10, 1, 0.5, 0.1),
-            "sigmas": (0.05, 0.1, 0.15),
-        },
-    }
-}
+QUICK = {"model": "mlp", "rounds": 30, "gammas": (10, 0.1)}
+PAPER = {"model": "cnn", "rounds": 200, "gammas": (10, 1, 0.5, 0.1), "data": "fashion_mnist"}
+FIVE = {"sigmas": (0.05, 0.1, 0.15), "noisy_shares": (0.15, 0.3)}
 NINE = {"sigmas": (0.06,), "noisy_shares": (0.3,)}
-PRESETS[9] = {
-    "quick": PRESETS[5]["quick"] | NINE,
-    "paper": PRESETS[5]["paper"] | NINE | {"data": "cifar10"},
+PRESETS = {
+    5: {"quick": QUICK | FIVE | {"sigmas": (0.05, 0.15)}, "paper": PAPER | FIVE},
+    9: {"quick": QUICK | NINE, "paper": PAPER | NINE | {"data": "cifar10"}},
 }
 BASELINES = ("random", "everybody")
 
@@ -62,9 +53,9 @@ class Selection(noisy.Training, study.Study):
 
 def settled(given: Selection) -> Any:
     check_choice("--figure", str(given.figure), ("5", "9"))
-    options = with_preset(given, PRESETS[given.figure])
-    shares = (0.15, 0.3) if options.noisy_shares is None else options.noisy_shares
-    options = dataclasses.replace(options, policies=names(options.policies), noisy_shares=shares)
+    given = dataclasses.replace(given, policies=names(given.policies))
+    options: Any = with_preset(given, PRESETS[given.figure])
+    shares = options.noisy_shares
     options.check_training()
     check_counts(options, "users", "every")
     check_range("--gammas", options.gammas, 0, open_low=True)
@@ -96,7 +87,7 @@ def main(given: Selection) -> None:
 
     def run(policy: str, noisy_share: float, **setting: Any) -> Any:
         users = gather(noisy_users=noisy_count(options.users, noisy_share), **setting)
-        f, hooks = users.federation, {"corrupt": users.corrupt}
+        f, hooks = users.federation, {"corrupt": users.corrupt, "checkpoint": shelf.checkpoint}
         if policy not in BASELINES:
             rule = {name: getattr(options, name) for name in ("share", "every", "beta")}
             value = methods.Valuer([policy], methods.Settings(tau=options.tau), f)

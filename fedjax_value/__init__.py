@@ -2,12 +2,13 @@
 
 from fedjax_value import models, policies
 from fedjax_value.client_value.alignment import Screen, class_alignment
+from fedjax_value.client_value.by_class import values_by_class
 from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
 from fedjax_value.client_value.exact import exact_shapley
 from fedjax_value.client_value.fitted import fitted_weights
 from fedjax_value.client_value.games import Game, OutputGame
 from fedjax_value.client_value.path import first_order_values, path_values
-from fedjax_value.client_value.round_game import RoundGame
+from fedjax_value.client_value.round_game import RoundGame, host_game
 from fedjax_value.client_value.sampling import (
     complementary_shapley,
     fedsv,
@@ -19,7 +20,16 @@ from fedjax_value.client_value.truncated import gtg_shapley, tmc_shapley, tmr_sh
 from fedjax_value.client_value.whole_run import SummedUpdates, retraining_shapley
 from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.execution import Execution
-from fedjax_value.core.metrics import accuracy, cross_entropy, negative_loss
+from fedjax_value.core.metrics import (
+    accuracy,
+    balanced_accuracy,
+    cross_entropy,
+    macro_f1,
+    negative_loss,
+    negative_squared_error,
+    r_squared,
+    squared_error,
+)
 from fedjax_value.core.model import Model
 from fedjax_value.core.rewrite import for_cpu
 from fedjax_value.core.round import Estimate, Round
@@ -28,6 +38,7 @@ from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import flip_labels, noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.sources import Dataset, load_dataset
+from fedjax_value.models.adapters import from_linen, from_nnx
 from fedjax_value.policies.payouts import payouts, payouts_in_cents
 from fedjax_value.sample_value.accounts import SampleValues
 from fedjax_value.sample_value.chain import ripple_chain
@@ -36,12 +47,16 @@ from fedjax_value.sample_value.influence import exact_influence
 from fedjax_value.sample_value.lanczos import top_eigenpairs
 from fedjax_value.sample_value.ripple import Ripple, RippleState, ripple, ripple_shapley
 from fedjax_value.sample_value.subspace import Subspace
+from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg, State, fedavg
+from fedjax_value.training.history import Report, Run
 from fedjax_value.training.ledger import Ledger, moving_average
-from fedjax_value.training.loop import Report, Run, simulate
+from fedjax_value.training.loop import simulate
+from fedjax_value.training.outside import stack_updates
 from fedjax_value.training.policy import Policy
 
 __all__ = [
+    "Checkpoint",
     "Clients",
     "Dataset",
     "Estimate",
@@ -66,6 +81,7 @@ __all__ = [
     "SummedUpdates",
     "ValuationWarning",
     "accuracy",
+    "balanced_accuracy",
     "class_alignment",
     "complementary_shapley",
     "cross_entropy",
@@ -79,13 +95,18 @@ __all__ = [
     "fitted_weights",
     "flip_labels",
     "for_cpu",
+    "from_linen",
+    "from_nnx",
     "gtg_shapley",
+    "host_game",
     "hvp",
     "leave_one_out",
     "load_dataset",
+    "macro_f1",
     "models",
     "moving_average",
     "negative_loss",
+    "negative_squared_error",
     "noisy_updates",
     "path_values",
     "payouts",
@@ -93,6 +114,7 @@ __all__ = [
     "per_sample_gradients",
     "permutation_shapley",
     "policies",
+    "r_squared",
     "random_values",
     "retraining_shapley",
     "ripple",
@@ -102,8 +124,11 @@ __all__ = [
     "shard_partition",
     "simulate",
     "solo",
+    "squared_error",
+    "stack_updates",
     "surrogate_shapley",
     "tmc_shapley",
     "tmr_shapley",
     "top_eigenpairs",
+    "values_by_class",
 ]

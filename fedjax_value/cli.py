@@ -6,14 +6,17 @@ from typing import Any, TypeVar
 
 import tyro
 
-from fedjax_value.commands import console, duo, ripple
+from fedjax_value.commands import console, duo, report, ripple, score
 from fedjax_value.core.checks import InputError
+from fedjax_value.results.folder import Finished
 
 T = TypeVar("T")
 
 COMMANDS: dict[str, tuple[type, Callable[[Any], None]]] = {
     "duo": (duo.Duo, duo.main),
     "ripple": (ripple.Ripple, ripple.main),
+    "score": (score.Score, score.main),
+    "report": (report.Rebuild, report.main),
 }
 
 
@@ -39,6 +42,8 @@ def launch(
     """Parse the flags and run a command. Bad input ends in one line and a non-zero exit."""
     try:
         command(tyro.cli(options, args=args, prog=prog, config=(tyro.conf.FlagCreatePairsOff,)))
+    except Finished as note:
+        console.say(str(note))
     except (InputError, OSError) as error:
         _fail(str(error))
     except KeyboardInterrupt:

@@ -1,22 +1,45 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from fedjax_value import cli
+
 ROOT = Path(__file__).parents[1]
+# Python blocks, and the commands that work on the files that those make.
+BLOCKS = re.compile(r"```(?:python\n(.*?)|sh\n(fedjax-value .*?))```", re.DOTALL)
 EXAMPLES = {
     page.name: blocks
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    if (blocks := BLOCKS.findall(page.read_text(encoding="utf-8")))
 }
 
 
 @pytest.mark.parametrize("page", sorted(EXAMPLES))
 def test_a_page_s_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    names = {"__name__": "example"}
+    for code, commands in EXAMPLES[page]:
+        if "torch" in code:
+            pytest.importorskip("torch")
+        exec(compile(code, page, "exec"), names)
+        for command in commands.splitlines():
+            cli.main(command.split()[1:])
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    tool = runpy.run_path(str(ROOT / "tools/make_api_page.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run tools/make_api_page.py"
+
+
+def test_links_lead_to_files():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
 def test_importing_loads_only_the_numeric_stack_and_changes_no_setting():
@@ -37,4 +60,6 @@ print(*{name.split(".")[0] for name in set(sys.modules) - loaded})
         "tyro",
         "rich",
         "torch",
+        "orbax",
+        "flwr",
     }

@@ -27,7 +27,7 @@ class Rounds:
     """As in duo.py. The default is the shipped subset."""
     users: int = 50
     repeats: int = 3
-    tables: tuple[str, ...] = ("cnn", "mlp", "own", "scaling")
+    tables: tuple[str, ...] = ("cnn", "mlp", "own", "scaling", "selection")
     """Which tables to measure."""
 
 
@@ -153,6 +153,33 @@ def scaling(dataset: fv.Dataset, users: int, repeats: int, log: timing.Compilati
     return rows
 
 
+def selection(f: Federation) -> Any:
+    """Rounds in which a fifth of the users train, against those in which all do."""
+    fed, policy = fv.fedavg(f.apply), fv.policies.duo_selection(every=3)
+    run = fv.simulate(
+        fed,
+        f.params,
+        f.clients,
+        f.key,
+        rounds=15,
+        value=lambda round, key: fv.random_values(f.game(round), key),
+        policy=policy,
+        on_round=lambda report: float(report.round.sizes.sum()) / f.clients.num_samples,
+    )
+    rounds = [(entry.notes, entry.seconds) for entry in run.history[3:]]  # The first compile.
+    everybody = np.mean(rounds[::3], 0)
+    chosen = np.mean([round for number, round in enumerate(rounds) if number % 3], 0)
+    return [
+        {
+            "who trains": who,
+            "share of the samples": share,
+            "seconds": time,
+            "÷ all": time / everybody[1],
+        }
+        for who, (share, time) in {"all": everybody, "a fifth": chosen}.items()
+    ]
+
+
 def main(options: Rounds) -> None:
     timing.show_machine()
     dataset, log = fv.load_dataset(options.data), timing.Compilations()
@@ -163,6 +190,7 @@ def main(options: Rounds) -> None:
         "mlp": lambda: against_torch(setup(dataset, "mlp", users), 10, 3 * repeats, log),
         "own": lambda: own_model(setup(dataset, "cnn", users), repeats, log),
         "scaling": lambda: scaling(dataset, users, repeats, log),
+        "selection": lambda: selection(setup(dataset, "mlp", users)),
     }
     for name in options.tables:
         timing.show(name, tables[name]())

@@ -61,8 +61,9 @@ def _fit(ends: Extremes, shares: Array, y: PyTree, rate: Any, loss: Loss, steps:
 
     def step(_: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         logits, state = carry
-        change, state = adam.update(jnp.nan_to_num(jax.grad(objective)(logits)), state)
-        return logits + jnp.nan_to_num(change), state
+        slope = jax.grad(objective)(logits)
+        change, state = adam.update(jnp.where(jnp.isfinite(slope), slope, 0), state)
+        return optax.apply_updates(logits, change), state
 
     first = jnp.log(jnp.where(usable, shares, 1))
     logits, _ = jax.lax.fori_loop(0, steps, step, (first, adam.init(first)))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from fedjax_value.core import trees
-from fedjax_value.core.batching import batched_map
+from fedjax_value.core.batching import batched_map, power_of_two
 from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import BUILT_IN, Metric, accuracy, check_label_range
@@ -113,7 +113,7 @@ class Game(BaseGame):
             return trees.widen(self._checked(masks))
         # Rows are repeated up to a power of two, so that `fn` is compiled for few lengths.
         wanted, slots = _wanted(len(masks), needed)
-        rows = np.resize(wanted, min(_power_of_two(len(wanted)), len(masks)))
+        rows = np.resize(wanted, min(power_of_two(len(wanted)), len(masks)))
         return trees.widen(self._checked(masks[rows]))[slots]
 
     def _checked(self, masks: Any) -> Any:
@@ -234,7 +234,7 @@ class OutputGame(MixtureGame):
         weights, parts = np.asarray(weights), []
         wanted, slots = _wanted(len(masks), needed)
         for chunk in np.split(wanted, range(size, len(wanted), size)):
-            padded = np.arange(min(size, _power_of_two(len(chunk)))) % len(chunk)
+            padded = np.arange(min(size, power_of_two(len(chunk)))) % len(chunk)
             if self.host:
                 outputs = trees.take(trees.to_numpy(self.outputs(weights[chunk])), padded)
             else:
@@ -290,10 +290,6 @@ def _within_float32(gram: Any) -> Any:
         if largest > 1e30 or 0 < largest < 1e-20:
             return gram / largest * 1e30
     return gram
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _wanted(count: int, needed: Array | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """The game of one federated round."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -145,6 +146,41 @@ class RoundGame(MixtureGame):
 
 
 OutputGame.register(RoundGame)
+
+
+def host_game(
+    apply: Callable[[Any, Any], Any],
+    params: PyTree,
+    updates: PyTree,
+    sizes: Any,
+    validation: tuple[Any, Any],
+    *,
+    metric: Metric = accuracy,
+) -> OutputGame:
+    """A round's game for a model in any framework, as an `OutputGame` with `host=True`.
+
+    The arguments are `RoundGame`'s, but `apply(params, x)` is given NumPy parameters, one model at
+    a time, and `x` as it was passed. It returns something that NumPy can read.
+    """
+    sizes, (x, y) = checked_sizes(sizes), validation
+    _check_updates(trees.as_arrays(params), updates, len(sizes))
+    params, updates = trees.to_numpy(params), trees.as_arrays(trees.floats(params, updates))
+    active = included(params, updates, sizes)
+    updates = updates if active.all() else trees.keep_rows(active, updates)
+
+    def outputs(mixtures: np.ndarray) -> PyTree:
+        found = []
+        for weights in mixtures:
+            model = jax.tree.map(_moved, params, jax.jit(trees.mix)(weights, updates))
+            found.append(trees.to_numpy(apply(model, x)))
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+
+    gram = _scaled_gram(updates)
+    return OutputGame(outputs, sizes * active, y, gram=gram, metric=metric, host=True)
+
+
+def _moved(leaf: np.ndarray, step: Array | None) -> np.ndarray:
+    return np.array(leaf if step is None else leaf + np.asarray(step), leaf.dtype)
 
 
 @jax.jit

@@ -24,7 +24,7 @@ def say(text: str = "", *, error: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[str], None]]:
+def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
     """A function that counts one step and shows a status. Into a pipe, it prints lines instead."""
     columns = (
         progress.TextColumn(label),
@@ -34,7 +34,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[str], None]]:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, speed_estimate_period=600, refresh_per_second=4) as bar:
-        task, shown = bar.add_task("compiling", total=total), time.monotonic()
+        task, shown = bar.add_task("compiling", total=total, completed=done), time.monotonic()
 
         def advance(status: str) -> None:
             nonlocal shown
@@ -81,7 +81,8 @@ def show_table(table: pd.DataFrame, title: str = "", gap_after: int | None = Non
 def show_best_and_worst(values: pd.DataFrame, title: str, each: int = 5) -> None:
     """Print both ends of the table in `values.csv`."""
     table = values.sort_values("rank")[["rank", "client", "samples", "noisy", "value", "total"]]
-    table = table.assign(noisy=table["noisy"].map({0: "no", 1: "yes"})).dropna(axis=1, how="all")
+    table = table.assign(noisy=table["noisy"].map({0: "no", 1: "yes"}))
+    table = table.dropna(axis=1, how="all").fillna("")
     if len(table) <= 2 * each:
         return show_table(table, title)
     show_table(pd.concat([table.head(each), table.tail(each)]), title, gap_after=each)

@@ -12,13 +12,21 @@ from fedjax_value.client_value.whole_run import retraining_shapley
 from fedjax_value.commands import console, methods
 from fedjax_value.commands import noisy as protocol
 from fedjax_value.commands.budget import Budget
-from fedjax_value.commands.federation import MODELS, Federation
-from fedjax_value.commands.options import Options, check_counts, check_seed, names, with_preset
+from fedjax_value.commands.federation import MODELS, Federation, natural_users
+from fedjax_value.commands.options import (
+    Options,
+    Resuming,
+    check_counts,
+    check_seed,
+    names,
+    with_preset,
+)
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.data.sources import load_dataset
 from fedjax_value.results import folder, plots, scores, tables
+from fedjax_value.training.checkpoint import Checkpoint
+from fedjax_value.training.history import Report, Run
 from fedjax_value.training.ledger import Ledger
-from fedjax_value.training.loop import Report, Run, simulate
+from fedjax_value.training.loop import simulate
 
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"model": "mlp", "gamma": 0.5},
@@ -27,13 +35,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Duo(Budget, protocol.Training, methods.Settings, Options):
+class Duo(Budget, protocol.Training, methods.Settings, Resuming, Options):
     """Train honest and noisy users together, value each in every round, and show who helped."""
 
-    users: int = 50
-    """Honest users, who share the training data."""
+    users: int | None = None
+    """Honest users, who share the training data: 50, or the data set's own clients."""
     noisy_users: int | None = None
-    """Further users, who send Gaussian noise. The default is half as many as --users."""
+    """Further users, who send Gaussian noise. The default is half as many as --users, and none
+    beside a data set's own clients."""
     rounds: int = 200
     """Rounds of federated averaging."""
     model: str | None = None
@@ -54,34 +63,38 @@ class Duo(Budget, protocol.Training, methods.Settings, Options):
 
 def main(given: Duo) -> None:
     """Run the experiment and write its folder."""
-    options = _settled(given)
-    folder.check_free(options.out, options.overwrite)
-    dataset = load_dataset(options.data)
-    flags = ("users", "noisy_users", "gamma", "sigma", "seed")
-    users = protocol.gather(dataset, options.model, **{f: getattr(options, f) for f in flags})
-    federation = users.federation
-    console.say(federation.describe())
+    options = _checked(given)
+    folder.check_out(options)
+    dataset = options.dataset()
+    natural = natural_users(dataset, options.users)
+    options = _counted(options, natural)
+    flags = "users", "noisy_users", "gamma", "sigma", "seed"
+    setting = {name: getattr(options, name) for name in flags}
+    users = protocol.gather(dataset, options.model, natural=bool(natural), **setting)
+    split = "the data's own split" if natural else f"gamma {options.gamma:g}"
+    console.say(users.federation.describe())
     console.say(
-        f"{options.users} honest and {options.noisy_users} noisy users, model {options.model}, "
-        f"gamma {options.gamma:g}, sigma {options.sigma:g}, seed {options.seed}"
+        f"{options.users} {'own' if natural else 'honest'} and {options.noisy_users} noisy users, "
+        f"model {options.model}, {split}, sigma {options.sigma:g}, seed {options.seed}"
     )
-    with folder.results("duo", options, dataset) as (out, figures):
-        run, seconds = _train(options, users)
-        values = _write_values(options, run, users.sizes, users.noisy, out)
-        figures |= _report(options, federation, run, values[options.method[0]], out)
+    # Nobody knows whether a real client is honest.
+    noisy = [1 if flag else None if natural else 0 for flag in users.noisy]
+    with folder.resumable("duo", options, dataset) as (out, figures, checkpoint):
+        run, seconds = _train(options, users, checkpoint)
+        values = _write_values(options, run, users.sizes, noisy, out)
+        _draw_partition(options, users.federation, bool(natural), out)
+        figures |= _report(options, users.federation, run, values[options.method[0]], out)
         options.pay(run.ledgers[options.method[0]], out)
         if len(values) > 1:
             _compare(run, values, seconds, dataset.name, out)
 
 
-def _settled(given: Duo) -> Any:
-    """The flags with every default filled in, and checked."""
-    options = with_preset(given, PRESETS)
+def _checked(given: Duo) -> Any:
+    """The flags with the preset filled in, and checked as far as can be without the data."""
+    options = with_preset(dataclasses.replace(given, method=names(given.method)), PRESETS)
     check_counts(options, "users", "rounds")
     options.check_training()
-    noisy = options.users // 2 if options.noisy_users is None else options.noisy_users
-    options = dataclasses.replace(options, noisy_users=noisy, method=names(options.method))
-    check_count("--noisy-users", noisy, 0)
+    check_count("--noisy-users", options.noisy_users or 0, 0)
     check_choice("--model", options.model, MODELS)
     check_range("--gamma", options.gamma, 0, open_low=True)
     check_range("--sigma", options.sigma, 0)
@@ -89,13 +102,23 @@ def _settled(given: Duo) -> Any:
     if options.beta == 1:
         raise InputError("--beta must be below 1, or the moving average never leaves 0")
     check_seed(options.seed)
-    methods.check(options.method, options, options.users + noisy)
+    methods.check(options.method, options, 1)
     first, advice = options.method[0], "; put surrogate first in --method"
     options.check_budget(first, first in methods.SHAPLEY_SCALE, advice)
     return options
 
 
-def _train(options: Duo, users: protocol.Users) -> tuple[Run, dict[str, float]]:
+def _counted(options: Duo, natural: int | None) -> Any:
+    """The flags with the numbers of users settled. `natural` counts the data's own clients."""
+    users = natural or options.users or 50
+    noisy = (0 if natural else users // 2) if options.noisy_users is None else options.noisy_users
+    methods.check(options.method, options, users + noisy)
+    return dataclasses.replace(options, users=users, noisy_users=noisy)
+
+
+def _train(
+    options: Duo, users: protocol.Users, checkpoint: Checkpoint
+) -> tuple[Run, dict[str, float]]:
     federation = users.federation
     start = options.fedavg(federation), federation.params, federation.clients
     common: dict[str, Any] = {"rounds": options.rounds, "corrupt": users.corrupt}
@@ -103,8 +126,9 @@ def _train(options: Duo, users: protocol.Users) -> tuple[Run, dict[str, float]]:
         retraining_shapley, *start, federation.validation, federation.key, **common
     )
     value = methods.Valuer(options.method, options, federation, options.rounds, retrain)
+    common["checkpoint"], steps = checkpoint.including(value), (options.rounds, checkpoint.step)
 
-    with console.brief_warnings(), console.progress_bar("round", options.rounds) as advance:
+    with console.brief_warnings(), console.progress_bar("round", *steps) as advance:
 
         def on_round(report: Report) -> dict[str, float]:
             accuracy = federation.test_accuracy(report.state.params)
@@ -132,11 +156,19 @@ def _write_values(
     return found
 
 
+def _draw_partition(options: Any, f: Federation, natural: bool, out: Path) -> None:
+    title = f"The honest users' data, split by Dir({options.gamma:g})"
+    title = f"{'The data of each client' if natural else title}\n{f.dataset.name}"
+    counts, ids = f.class_counts()[: options.users], f.clients.ids[: options.users]
+    path = out / "partition.png"
+    plots.partition(counts, f.dataset.class_names, path, title, ids if natural else None)
+
+
 def _report(
     options: Duo, federation: Federation, run: Run, values: pd.DataFrame, out: Path
 ) -> dict[str, float]:
     """Write the rounds and the plots, print the summary, and return its figures."""
-    method, data, noisy = options.method[0], federation.dataset, values["noisy"]
+    method, data, noisy = options.method[0], federation.dataset, values["noisy"].isin([1])
     rounds = tables.rounds(run.history, method)
     tables.write(rounds, out / "rounds.csv")
     plots.values(values, out / "values.png", f"Who helped, by {method}\n{data.name}")
@@ -144,9 +176,6 @@ def _report(
     for column in {"alpha", "duo_alpha"} & set(rounds):
         title = "DuoShapley's weight on Solo; the rest is on leave-one-out"
         plots.by_round(rounds, column, "α", out / "alpha.png", title)
-    title = f"The honest users' data, split by Dir({options.gamma:g})\n{data.name}"
-    counts = federation.class_counts()[: options.users]
-    plots.partition(counts, data.class_names, out / "partition.png", title)
 
     console.show_best_and_worst(values, f"Best and worst users, by {method}")
     if method == "duo" and (values["value"] < 0).all():
@@ -174,7 +203,7 @@ def _compare(
     """Set the methods side by side, on their totals over the run."""
     totals = pd.DataFrame({method: table["total"] for method, table in values.items()})
     first = next(iter(values))
-    noisy = values[first]["noisy"]
+    noisy = values[first]["noisy"].isin([1])
     summary = pd.DataFrame(
         {
             "method": method,

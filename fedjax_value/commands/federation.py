@@ -79,7 +79,7 @@ class Federation:
 def federate(
     dataset: Dataset,
     model: str,
-    partition: Callable[[Array, np.ndarray], Sequence[np.ndarray]],
+    partition: Callable[[Array, np.ndarray], Sequence[np.ndarray]] | None,
     seed: int,
     *,
     empty_clients: int = 0,
@@ -89,6 +89,7 @@ def federate(
 ) -> Federation:
     """Split `dataset` by `partition(key, labels)`, and initialise one of `MODELS`.
 
+    A `partition` of None keeps the data set's own clients, with their names.
     `empty_clients` are added after the others, for those who send updates without any data.
     `samples` keeps a fixed draw of so many training rows. Pixels run from −1 to 1, or with
     `unit_pixels` from 0 to 1.
@@ -99,10 +100,13 @@ def federate(
 
     split_key, holdout_key, model_key, key = jax.random.split(jax.random.key(seed), 4)
     kept = np.sort(np.random.default_rng(0).permutation(len(dataset.y_train))[:samples])
-    parts = [kept[part] for part in partition(split_key, dataset.y_train[kept])]
+    if partition is None:
+        parts, ids = _natural(dataset, kept, empty_clients)
+    else:
+        parts, ids = [kept[part] for part in partition(split_key, dataset.y_train[kept])], None
     parts += [kept[:0]] * empty_clients
     clients = Clients.from_arrays(
-        (scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts
+        ((scale(dataset.x_train[part]), dataset.y_train[part]) for part in parts), ids
     )
     order = generator(holdout_key).permutation(len(dataset.y_test))
     cut = int(VALIDATION_SHARE * len(order))
@@ -117,6 +121,18 @@ def federate(
     init, apply = _network(model, dataset.num_classes)
     params = init(model_key, validation[0][:1])
     return Federation(dataset, apply, params, clients, np.concatenate(parts), validation, test, key)
+
+
+def natural_users(dataset: Dataset, users: int | None) -> int | None:
+    """How many clients the data set names; None if it names none, or `--users` splits it anew."""
+    return len(np.unique(dataset.owners)) if dataset.owners is not None and users is None else None
+
+
+def _natural(dataset: Dataset, kept: np.ndarray, empty: int) -> tuple[list[np.ndarray], list[Any]]:
+    names, owners = np.unique(np.asarray(dataset.owners), return_inverse=True)
+    edges = np.bincount(owners[kept], minlength=len(names)).cumsum()[:-1]
+    parts = np.split(kept[np.argsort(owners[kept], kind="stable")], edges)
+    return parts, [*names.tolist(), *(f"noisy user {number}" for number in range(empty))]
 
 
 @functools.cache

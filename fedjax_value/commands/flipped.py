@@ -10,10 +10,10 @@ import numpy as np
 
 from fedjax_value.commands.federation import MODELS, Federation, federate
 from fedjax_value.commands.options import Options, check_counts, check_seed
-from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.core.checks import InputError, check_choice, check_range
 from fedjax_value.data.corruptions import flip_labels
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
-from fedjax_value.data.sources import Dataset, load_dataset
+from fedjax_value.data.sources import Dataset
 from fedjax_value.results import folder
 from fedjax_value.training.fedavg import FedAvg, fedavg
 
@@ -40,7 +40,8 @@ class Flipped(Options):
     participation: float | None = None
     """The share of the clients in each round: 1 (quick), 0.1 (paper)."""
     partition: str | None = None
-    """dirichlet (quick), or shards (paper): two label-sorted shards for each client."""
+    """dirichlet (quick); shards (paper): two label-sorted shards for each client; or natural, for
+    the data set's own clients."""
     gamma: float = 0.5
     """The Dirichlet concentration. Lower is more skewed."""
     flip: float = 0.1
@@ -74,14 +75,14 @@ def load(options: Any) -> Dataset:
     check_counts(options, "users", "rounds", "batch_size", "local_epochs", "depth", "rank")
     check_counts(options, "subspace", "samples", "validation_rows")
     check_choice("--model", options.model, MODELS)
-    check_choice("--partition", options.partition, ("dirichlet", "shards"))
+    check_choice("--partition", options.partition, ("dirichlet", "shards", "natural"))
     check_range("--participation", options.participation, 0, 1, open_low=True)
     check_range("--gamma", options.gamma, 0, open_low=True)
     check_range("--learning-rate", options.learning_rate, 0, open_low=True)
     check_range("--flip", options.flip, 0, 1)
     check_seed(options.seed)
-    folder.check_free(options.out, options.overwrite)
-    return load_dataset(options.data)
+    folder.check_out(options)
+    return options.dataset()
 
 
 def build(options: Any, dataset: Dataset, seed: int) -> tuple[FedAvg, Federation, np.ndarray]:
@@ -91,6 +92,10 @@ def build(options: Any, dataset: Dataset, seed: int) -> tuple[FedAvg, Federation
         split = functools.partial(
             dirichlet_partition, num_clients=options.users, concentration=options.gamma
         )
+    elif options.partition == "natural":
+        if dataset.owners is None:
+            raise InputError(f"--partition natural needs client ids, and {dataset.name} has none")
+        split = None
     clean = federate(
         dataset,
         options.model,

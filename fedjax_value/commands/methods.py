@@ -1,9 +1,9 @@
 """The client-valuation methods, by their names on the command line."""
 
-import collections
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jaxtyping import Array
@@ -116,14 +116,25 @@ class Valuer:
     ) -> None:
         self.names, self.settings, self.federation = names, settings, federation
         self.last, self.retrain = rounds - 1, retrain
-        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.seconds: dict[str, float] = dict.fromkeys(names, 0.0)
+        self.summed: Any = None
         if "or" in names:
             self.summed = whole_run.SummedUpdates.start(federation.params, len(federation.clients))
+
+    @property
+    def kept(self) -> Any:
+        """What a checkpoint saves."""
+        return self.seconds, self.summed
+
+    @kept.setter
+    def kept(self, state: Any) -> None:
+        self.seconds, self.summed = state
 
     def __call__(self, round: Round, key: Array) -> dict[str, Estimate]:
         if "or" in self.names:
             self.summed = self.summed.add(round)
         estimates = {}
+        jax.block_until_ready(round)  # Or the first method's time would include the training's.
         for name in self.names:
             if name in BY_ROUND or int(round.index) == self.last:
                 began = time.perf_counter()

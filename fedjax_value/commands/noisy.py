@@ -61,11 +61,13 @@ def gather(
     sigma: float,
     seed: int,
     samples: int | None = None,
+    natural: bool = False,
 ) -> Users:
-    """Split the data over `users`, and add `noisy_users`."""
+    """Split the data over `users`, and add `noisy_users`. `natural` keeps its own clients."""
     if users > (available := len(dataset.y_train[:samples])):
         raise InputError(f"--users {users} is more than the {available} training samples")
     split = functools.partial(dirichlet_partition, num_clients=users, concentration=gamma)
+    split = None if natural else split
     federation = federate(dataset, model, split, seed, empty_clients=noisy_users, samples=samples)
     noisy, claimed = np.arange(users + noisy_users) >= users, round(available / users)
     corrupt = noisy_updates(noisy, sigma=sigma, size=claimed) if noisy_users else None

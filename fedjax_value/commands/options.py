@@ -5,22 +5,51 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.data.sources import Dataset, load_dataset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The flags of every command."""
+class Output:
+    """The flags of every command that writes a folder."""
 
-    preset: str = "quick"
-    """quick or paper. It fills in each flag that is not given."""
-    data: str | None = None
-    """A tensorflow-datasets name, or a path to IDX files, an .npz, class folders or CIFAR
-    batches. The quick preset's default is the Fashion-MNIST subset inside the package."""
     out: Path | None = None
     """The folder for the results. The default is a new one under runs/."""
     overwrite: bool = False
     """Replace the run that --out holds."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Output):
+    """The flags of every experiment."""
+
+    preset: str = "quick"
+    """quick or paper. It fills in each flag that is not given."""
+    data: str | None = None
+    """A tensorflow-datasets name, or a path to IDX files, an .npz, a CSV table, class folders or
+    CIFAR batches. The quick preset's default is the Fashion-MNIST subset inside the package."""
+    label_column: str = "label"
+    """A CSV table's column of classes."""
+    client_column: str | None = None
+    """Its column of client names. The default is the column "client", if it has one."""
+
+    def dataset(self) -> Dataset:
+        """Load what the flags name."""
+        return load_dataset(self.data, label=self.label_column, client=self.client_column)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Resuming:
+    """The flags of a command that saves checkpoints."""
+
+    resume: bool = False
+    """Go on from the last checkpoint in --out, or without that flag from the newest unfinished run
+    under runs/ that has the same flags. With nothing saved, just start."""
+    save_every: float = 20.0
+    """Seconds from one checkpoint to the next."""
+
+    def __post_init__(self) -> None:
+        check_range("--save-every", self.save_every, 0)
 
 
 O = TypeVar("O", bound=Options)  # noqa: E741

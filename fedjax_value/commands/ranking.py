@@ -88,7 +88,7 @@ class Retrainer:
     def _train(self, members: tuple[bool, ...], *, rounds: int, tau: float, **who: Any) -> float:
         users = self.users(**who)
         f, only = users.federation, Policy(select=lambda *_: np.array(members))
-        hooks = {"corrupt": users.corrupt, "policy": only}
+        hooks = {"corrupt": users.corrupt, "policy": only, "checkpoint": self.shelf.checkpoint}
         return study.trained(self.options.fedavg(f), f, rounds, curve=False, **hooks)[
             "test_accuracy"
         ]
@@ -99,7 +99,7 @@ class Retrainer:
         real = dict.fromkeys("duo" if name in fixed else name for name in names)
         f, settings = users.federation, methods.Settings(tau=tau, sweeps=self.options.sweeps)
 
-        def run(rounds: int) -> tuple[Any, dict[str, float]]:
+        def run(rounds: int, saved: bool) -> tuple[Any, dict[str, float]]:
             valuer = methods.Valuer(list(real), settings, f, rounds)
 
             def value(round: Round, key: Any) -> dict[str, Estimate]:
@@ -109,10 +109,11 @@ class Retrainer:
 
             start = self.options.fedavg(f), f.params, f.clients, f.key
             hooks: Any = {"corrupt": users.corrupt, "value": value, "beta": self.options.beta}
-            return simulate(*start, rounds=rounds, **hooks), valuer.seconds
+            checkpoint = self.shelf.checkpoint.including(valuer) if saved else None
+            return simulate(*start, rounds=rounds, checkpoint=checkpoint, **hooks), valuer.seconds
 
-        run(1)  # Compiles, so that the times below are of the work alone.
-        done, seconds = run(rounds)
+        run(1, saved=False)  # Compiles, so that the times below are of the work alone.
+        done, seconds = run(rounds, saved=True)
         training = sum(entry.seconds for entry in done.history) - sum(seconds.values())
         return {
             name: {

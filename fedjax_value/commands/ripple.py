@@ -10,20 +10,21 @@ import pandas as pd
 
 from fedjax_value.commands import console, flipped
 from fedjax_value.commands.budget import Budget
-from fedjax_value.commands.federation import Federation
-from fedjax_value.commands.options import with_preset
+from fedjax_value.commands.federation import Federation, natural_users
+from fedjax_value.commands.options import Resuming, with_preset
 from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.core.round import Estimate
 from fedjax_value.results import folder, plots, sample_plots, scores, tables
 from fedjax_value.sample_value.accounts import SampleValues
 from fedjax_value.sample_value.ripple import VARIANTS, ripple_shapley
+from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.history import Report
 from fedjax_value.training.ledger import Ledger
-from fedjax_value.training.loop import Entry, Report
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ripple(Budget, flipped.Flipped):
+class Ripple(Budget, Resuming, flipped.Flipped):
     """Train on partly flipped labels, value every sample, and show which helped and which hurt."""
 
     variant: str = "corrected"
@@ -41,38 +42,34 @@ def main(given: Ripple) -> None:
         raise InputError("--validation local is for --variant published")
     options.check_budget("Ripple", False, ": they estimate the effect of removing a sample")
     dataset = flipped.load(options)
+    if given.partition in (None, "natural") and (users := natural_users(dataset, given.users)):
+        options = dataclasses.replace(options, users=users, partition="natural")
     fed, federation, corrupted = flipped.build(options, dataset, options.seed)
     console.say(federation.describe())
     console.say(
         f"{options.users} clients, {corrupted.sum():,} flipped labels, model {options.model}, "
         f"variant {options.variant}, seed {options.seed}"
     )
-    with folder.results("ripple", options, dataset) as (out, figures):
-        found, entries = _train(options, fed, federation)
-        _report_clients(options, federation, found, entries, out)
-        figures["test_accuracy"] = entries[-1].notes["test_accuracy"]
+    with folder.resumable("ripple", options, dataset) as (out, figures, checkpoint):
+        found = _train(options, fed, federation, checkpoint)
+        _report_clients(options, federation, found, out)
+        figures["test_accuracy"] = found.history[-1].notes["test_accuracy"]
         console.say(f"Test accuracy: {figures['test_accuracy']:.3f}")
         figures |= _report_samples(options, federation, found, corrupted, out)
 
 
-def _train(options: Any, fed: FedAvg, f: Federation) -> tuple[SampleValues, list[Entry]]:
-    entries, began = [], time.perf_counter()
+def _train(options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint) -> SampleValues:
     # The last step of the bar is the settling of the rounds that are still in the window.
-    with console.brief_warnings(), console.progress_bar("step", options.rounds + 1) as advance:
+    began, steps = time.perf_counter(), (options.rounds + 1, checkpoint.step)
+    with console.brief_warnings(), console.progress_bar("step", *steps) as advance:
 
-        def on_round(report: Report) -> None:
+        def on_round(report: Report) -> dict[str, float]:
             nonlocal began
-            notes = {"test_accuracy": f.test_accuracy(report.state.params)}
-            entries.append(
-                Entry(np.asarray(report.round.cohort), {}, time.perf_counter() - began, notes)
-            )
-            last = len(entries) == options.rounds
-            advance(
-                "settling the last rounds"
-                if last
-                else f"test accuracy {notes['test_accuracy']:.3f}"
-            )
-            began = time.perf_counter()
+            accuracy = f.test_accuracy(report.state.params)
+            last = int(report.state.round) == options.rounds
+            advance("settling the last rounds" if last else f"test accuracy {accuracy:.3f}")
+            seconds, began = time.perf_counter() - began, time.perf_counter()
+            return {"test_accuracy": accuracy, "seconds": seconds}  # With the valuation's time.
 
         found = ripple_shapley(
             fed,
@@ -87,17 +84,16 @@ def _train(options: Any, fed: FedAvg, f: Federation) -> tuple[SampleValues, list
             variant=options.variant,
             validation=options.validation,
             on_round=on_round,
+            checkpoint=checkpoint,
         )
         found.values.block_until_ready()
         advance("done")
-    return found, entries
+    return found
 
 
-def _report_clients(
-    options: Ripple, f: Federation, found: SampleValues, entries: list[Entry], out: Path
-) -> None:
+def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Path) -> None:
     """A client's value in a round is all that the samples it used then came to earn."""
-    ledger = Ledger.start(f.clients.roster)
+    ledger, entries = Ledger.start(f.clients), found.history
     for entry, earned in zip(entries, np.asarray(found.by_round), strict=True):
         zeros: Any = np.zeros(len(entry.cohort), np.float32)
         entry.estimates["ripple"] = estimate = Estimate(earned[entry.cohort], zeros, zeros > 0, 0)
@@ -109,6 +105,8 @@ def _report_clients(
     title = f"Clients, by Ripple Shapley ({options.variant})\n{f.dataset.name}"
     plots.values(values, out / "values.png", title)
     plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", f.dataset.name)
+    title, names = f"The data of each client\n{f.dataset.name}", ledger.ids
+    plots.partition(f.class_counts(), f.dataset.class_names, out / "partition.png", title, names)
     console.show_best_and_worst(values, "Best and worst clients", each=3)
     options.pay(ledger, out)
 
@@ -119,7 +117,7 @@ def _report_samples(
     data = f.dataset
     samples = pd.DataFrame(
         {
-            "client": np.asarray(f.clients.owners),
+            "client": pd.Series(f.clients.ids).to_numpy()[np.asarray(f.clients.owners)],
             "sample": f.rows,
             "label": np.asarray(f.clients.y),
             "corrupted": corrupted.astype(int),

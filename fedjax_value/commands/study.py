@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,24 +10,27 @@ import pandas as pd
 
 from fedjax_value.commands import console
 from fedjax_value.commands.federation import MODELS, Federation
-from fedjax_value.commands.options import Options, check_counts, check_seed
+from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed
 from fedjax_value.core.checks import InputError, check_choice
-from fedjax_value.data.sources import Dataset, load_dataset
+from fedjax_value.data.sources import Dataset
 from fedjax_value.results import tables
 from fedjax_value.results.study import Record, Shelf
 from fedjax_value.training.fedavg import FedAvg
-from fedjax_value.training.loop import Report, simulate
+from fedjax_value.training.history import Report
+from fedjax_value.training.loop import simulate
 
 LAST_ROUNDS = 10
 """A run's `test_accuracy` is the mean over so many of its last rounds."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Study(Options):
+class Study(Resuming, Options):
     """The flags of every study."""
 
     seeds: tuple[int, ...] = (0, 1, 2)
     """The seeds to run. Each fixes the split, the first model, the batches and the corruption."""
+    resume: bool = False
+    """Changes nothing: a study always goes on from where it stopped."""
     rounds: int | None = None
     """Rounds in each run. The preset gives the default."""
     model: str | None = None
@@ -50,7 +52,7 @@ def begin(command: str, options: Any, *grid: str) -> tuple[Dataset, Shelf]:
             raise InputError(f"--{name.replace('_', '-')} needs at least one value")
     for seed in options.seeds:
         check_seed(seed)
-    dataset = load_dataset(options.data)
+    dataset = options.dataset()
     console.say(f"Data: {dataset.name}")
     return dataset, Shelf(command, options, dataset, ("seeds", *grid))
 
@@ -109,12 +111,12 @@ def trained(
         accuracy = federation.test_accuracy(report.state.params) if tested else np.nan
         return {"test_accuracy": round(accuracy, 6), **(note(report) if note else {})}
 
-    began, start = time.perf_counter(), (federation.params, federation.clients, federation.key)
+    start = federation.params, federation.clients, federation.key
     run = simulate(fed, *start, rounds=rounds, on_round=on_round, **hooks)
     notes = pd.DataFrame(entry.notes for entry in run.history)
     results = {
         "test_accuracy": round(float(notes["test_accuracy"].tail(LAST_ROUNDS).mean()), 6),
-        "seconds": round(time.perf_counter() - began, 2),
+        "seconds": round(sum(entry.seconds for entry in run.history), 2),
     }
     return results | ({"by_round": notes.to_dict("list")} if curve else {})
 

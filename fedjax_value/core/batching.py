@@ -1,5 +1,6 @@
 """The one batched map. Clients, coalitions and samples all go through it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fedjax_value.core import trees
+from fedjax_value.core import devices, trees
 from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.trees import PyTree
@@ -48,14 +50,21 @@ def batched_map(
             grouped by cost, since a vmapped loop runs as long as its longest member.
     """
     functions = [f if isinstance(f, Partial) else Partial(f) for f in (fn, prepare or _same)]
-    workers = min(execution.num_workers, trees.length(xs))
-    if workers > 1 and is_concrete(functions, xs, cost):
+    count, concrete = trees.length(xs), is_concrete(functions, xs, cost)
+    chosen = execution.devices(traced=not concrete)
+    if count > 1 and len(chosen) > 1 and not jax.sharding.get_abstract_mesh().manual_axes:
+        mesh, arguments = devices.mesh_of(chosen), (*functions, xs, cost)
+        if concrete and _outside_jit(*arguments, execution):
+            return devices.local(_sharded(*devices.replicated(arguments, mesh), execution, mesh))
+        if execution.devices(traced=True):
+            return _sharded(*arguments, execution, mesh)
+    workers = min(execution.num_workers, count)
+    if workers > 1 and concrete:
         # XLA runs a program's loops one after another, and spreads only large operations over the
         # cores. Programs that are called from different threads do run side by side.
         hands, places = _deal(xs, cost, workers)
         first = *functions, *hands[0], execution
-        closed_over = jax.make_jaxpr(_map, static_argnums=4)(*first).consts
-        if is_concrete(places, closed_over):
+        if _outside_jit(*first):
             # Compiled here, because JAX's settings are local to the calling thread.
             program = _map.lower(*first).compile()
 
@@ -65,6 +74,40 @@ def batched_map(
             others = _threads().map(play, hands[1:])
             return _gather([play(hands[0]), *others], places)
     return _map(*functions, xs, cost, execution)
+
+
+def _outside_jit(*arguments: Any) -> bool:
+    """Whether `_map` would run now: no trace is open, and its functions close over no tracer."""
+    closed_over = jax.make_jaxpr(_map, static_argnums=4)(*arguments).consts
+    return is_concrete(closed_over, _probe())
+
+
+@jax.jit
+def _probe() -> Array:
+    return jnp.zeros(())
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _sharded(
+    fn: Callable,
+    prepare: Callable,
+    xs: PyTree,
+    cost: Array | None,
+    execution: Execution,
+    mesh: Mesh,
+) -> PyTree:
+    """Each device maps its own hand of the items, and all receive every result."""
+    alone = dataclasses.replace(execution, mesh=None, workers=1)
+
+    def play(fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None) -> PyTree:
+        hands, places = _deal(xs, cost, mesh.size)
+        hand = trees.take(trees.stack(hands), jax.lax.axis_index(mesh.axis_names))
+        results = _map(fn, prepare, *hand, alone)
+        return trees.take(jax.lax.all_gather(results, mesh.axis_names, tiled=True), places)
+
+    whole = PartitionSpec()
+    shared = jax.shard_map(play, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return shared(fn, prepare, xs, cost)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -170,6 +213,11 @@ def sum_rows(fn: Callable[[Any, Array], Any], x: PyTree, execution: Execution = 
         return jax.tree.map(jnp.add, total, fn(*part)), None
 
     return jax.lax.scan(add, _zeros(jax.eval_shape(whole, _member(slices))), (slices, real))[0]
+
+
+def power_of_two(count: int) -> int:
+    """The next one from `count` up. Lengths that are padded to it need few compilations."""
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:

@@ -4,11 +4,13 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+from jax.sharding import Mesh
 
 from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.devices import mesh_of
 from fedjax_value.core.rewrite import for_cpu
 
 
@@ -25,6 +27,9 @@ class Execution:
         rows: Validation rows at a time. None fits them to the cache or to the budget.
         memory: The budget in bytes. None is the device's memory.
         workers: Threads in the CPU mode, outside `jit`. None is one for each core, up to 16.
+        mesh: The devices that share a map. "auto" is this process's, outside `jit`. "all" is those
+            of every `jax.distributed` process, which must then all make the same calls. None is
+            the default device alone. A `jax.sharding.Mesh` is used inside `jit` too.
     """
 
     mode: Literal["auto", "vmap", "cpu"] = "auto"
@@ -32,9 +37,12 @@ class Execution:
     rows: int | None = None
     memory: int | None = None
     workers: int | None = None
+    mesh: Mesh | Literal["auto", "all"] | None = "auto"
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("auto", "vmap", "cpu"))
+        if not isinstance(self.mesh, Mesh | None):
+            check_choice("mesh, if not a Mesh or None,", self.mesh, ("auto", "all"))
         for name in ("chunk", "rows", "memory", "workers"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -49,6 +57,19 @@ class Execution:
         """How many threads share a map."""
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return (self.workers or min(cores, 16)) if self.on_cpu else 1
+
+    def devices(self, *, traced: bool = False) -> tuple[Any, ...]:
+        """The devices of `mesh`. With fewer than two, nothing is sharded."""
+        if isinstance(self.mesh, Mesh):
+            return tuple(self.mesh.devices.flat)
+        if self.mesh is None or traced:
+            return ()
+        return tuple(jax.devices() if self.mesh == "all" else jax.local_devices())
+
+    def within_process(self) -> "Execution":
+        """The same on this process's devices alone, for work that differs between processes."""
+        own = tuple(d for d in self.devices() if d.process_index == jax.process_index())
+        return dataclasses.replace(self, mesh=mesh_of(own) if len(own) > 1 else None)
 
     @property
     def budget(self) -> int:

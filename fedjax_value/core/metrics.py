@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.model import Model
-from fedjax_value.core.trees import PyTree, widen
+from fedjax_value.core.trees import PyTree, ratio, widen
 
 Loss = Callable[[Any, Any], Array]
 Metric = Callable[[Any, Any], Array]
@@ -27,9 +27,43 @@ def cross_entropy(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array
 
 def accuracy(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, ""]:
     """The share of rows whose largest output is at the label. A row with a NaN is wrong."""
+    return hits(outputs, y).mean(dtype=jnp.float32)
+
+
+def hits(outputs: Float[Array, "batch classes"], y: Any) -> Array:
+    """For each row, whether it is right."""
     _check_shapes(outputs, y)
-    right = (jnp.argmax(outputs, -1) == y) & ~jnp.isnan(outputs).any(-1)
-    return right.mean(dtype=jnp.float32)
+    return (jnp.argmax(outputs, -1) == y) & ~jnp.isnan(outputs).any(-1)
+
+
+def balanced_accuracy(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, ""]:
+    """The mean recall of the classes that `y` holds."""
+    right, actual, _ = _by_class(outputs, y)
+    return ratio(right, actual).mean(where=actual > 0)
+
+
+def macro_f1(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, ""]:
+    """The mean F1 of the classes that `y` holds or that are predicted, as in scikit-learn."""
+    right, actual, predicted = _by_class(outputs, y)
+    return ratio(2 * right, actual + predicted).mean(where=actual + predicted > 0)
+
+
+def squared_error(outputs: Array, y: Any) -> Float[Array, " batch"]:
+    """A loss for regression: each row's mean squared error. A last axis of 1 is optional."""
+    outputs, y = _as_columns(outputs, y)
+    return ((outputs - y) ** 2).mean(1)
+
+
+def r_squared(outputs: Array, y: Any) -> Float[Array, ""]:
+    """R², averaged over the targets. One that is constant scores 1 if it is met, and else 0."""
+    outputs, y = _as_columns(outputs, y)
+    error, varies = ((outputs - y) ** 2).mean(0), (y != y[0]).any(0)
+    return jnp.where(varies, 1 - ratio(error, y.var(0)), error == 0).mean()
+
+
+def negative_squared_error(outputs: Array, y: Any) -> Float[Array, ""]:
+    """Minus the mean squared error."""
+    return -squared_error(outputs, y).mean()
 
 
 def negative_loss(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array, ""]:
@@ -37,7 +71,7 @@ def negative_loss(outputs: Float[Array, "batch classes"], y: Any) -> Float[Array
     return -cross_entropy(outputs, y).mean()
 
 
-BUILT_IN = (cross_entropy, accuracy, negative_loss)
+BUILT_IN = (cross_entropy, accuracy, negative_loss, balanced_accuracy, macro_f1)
 """The scores whose labels are known to be class numbers."""
 
 
@@ -62,6 +96,22 @@ def check_label_range(outputs: Any, y: Any) -> None:
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(model: Model, params: PyTree, x: Any) -> Any:
     return model.apply(params, x)
+
+
+def _by_class(outputs: Array, y: Any) -> tuple[Array, Array, Array]:
+    """For each class: its rows that are right, its rows, and the rows that are predicted as it."""
+    actual, sound = _one_hot(outputs, y), ~jnp.isnan(outputs).any(-1, keepdims=True)
+    predicted = _one_hot(outputs, jnp.argmax(outputs, -1)) & sound
+    rows = tuple(range(actual.ndim - 1))
+    return (actual & predicted).sum(rows), actual.sum(rows), predicted.sum(rows)
+
+
+def _as_columns(outputs: Array, y: Any) -> tuple[Array, Array]:
+    """Both as matrices. Broadcasting (n, 1) against (n,) would compare every pair of rows."""
+    shape, wanted = jnp.shape(outputs), jnp.shape(y)
+    if shape not in (wanted, (*wanted, 1)) and (*shape, 1) != wanted:
+        raise InputError(f"targets have shape {wanted}, but the outputs have shape {shape}")
+    return widen(outputs).reshape(shape[0], -1), widen(y).reshape(shape[0], -1)
 
 
 def _one_hot(outputs: Array, y: Any) -> Array:

@@ -38,11 +38,16 @@ def check_version(path: Path, record: Any, latest: int) -> None:
         )
 
 
+def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as they are after being written and read."""
+    return json.loads(json.dumps(dict(settings), default=str))
+
+
 def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """The settings that differ, in words; empty if none do.
 
     One that `saved` lacks was added by a later release, and is let through.
     """
-    now = json.loads(json.dumps(now, default=str))
+    now = as_json(now)
     changed = [name for name in now if name in saved and saved[name] != now[name]]
     return "; ".join(f"{name} {saved[name]}, not {now[name]}" for name in changed)

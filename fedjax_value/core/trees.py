@@ -4,6 +4,7 @@ Products ask for full precision, since GPUs otherwise round float32 operands to 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -80,6 +81,11 @@ def shift(params: PyTree, delta: PyTree) -> PyTree:
 def take(stack: PyTree, index: Any) -> PyTree:
     """Index every leaf's leading axis."""
     return jax.tree.map(lambda leaf: leaf[index], stack)
+
+
+def stack(members: Sequence[PyTree]) -> PyTree:
+    """Make a stack of pytrees that are alike."""
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
 
 
 def length(stack: PyTree) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from fedjax_value.core import trees
+from fedjax_value.core import devices, trees
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.ids import Id, Roster
-from fedjax_value.core.records import pytree
+from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 
 
@@ -23,12 +24,14 @@ class Clients:
     """n clients of any sizes. Client i owns rows `offsets[i]` to `offsets[i + 1]` of `x` and `y`.
 
     Nothing is padded: under label skew the largest client is several times the mean.
+    If they are `spread` over processes, those that another process holds are empty here.
     """
 
     x: PyTree
     y: PyTree
     offsets: Int[Array, " n+1"]
     roster: Roster
+    spread: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @classmethod
     def from_arrays(
@@ -50,6 +53,21 @@ class Clients:
         _check_alike(filled)
         x, y = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *filled.values())
         return cls(x, y, jnp.asarray(np.cumsum([0, *sizes]), jnp.int32), roster)
+
+    def across_processes(self) -> "Clients":
+        """One federation from each `jax.distributed` process's own clients. All must call this.
+
+        Only the ids are exchanged, and they must be distinct. The clients stand in the order of
+        the processes. Each is trained where its data are, and every process gets every update.
+        """
+        text = np.frombuffer(json.dumps(self.ids).encode(), np.uint8)
+        width = int(devices.gathered(np.array(len(text), np.int32)).max())
+        padded = np.pad(text, (0, width - len(text)), constant_values=ord(" "))
+        lists = [json.loads(row.tobytes()) for row in np.asarray(devices.gathered(padded))]
+        me = jax.process_index()
+        others = sum(map(len, lists[:me])), sum(map(len, lists[me + 1 :]))
+        roster = Roster.of(name for ids in lists for name in ids)
+        return Clients(self.x, self.y, jnp.pad(self.offsets, others, "edge"), roster, spread=True)
 
     def __len__(self) -> int:
         return self.offsets.shape[-1] - 1
@@ -80,6 +98,8 @@ class Clients:
 
     def subset(self, ids: Iterable[Id]) -> "Clients":
         """The named clients, in the order given. Each trains as it did in the whole."""
+        if self.spread:
+            raise InputError("take the subset in each process, before across_processes")
         positions, names = self.positions(ids), self.ids
         data, offsets = jax.device_get(((self.x, self.y), self.offsets))
         parts = [trees.take(data, slice(offsets[i], offsets[i + 1])) for i in positions]

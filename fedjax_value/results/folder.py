@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import platform
 import shutil
+import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -15,10 +16,14 @@ from typing import Any
 import jax
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.core.storage import check_version, read_json, write_json
+from fedjax_value.core.storage import as_json, check_version, difference, read_json, write_json
 from fedjax_value.data.sources import Dataset
+from fedjax_value.results import report
+from fedjax_value.training.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
+UNFINISHED = "unfinished"
+"""The subfolder with the checkpoints of a run that has not ended."""
 FINISHED = "finished"
 """The subfolder in which a study keeps its runs."""
 
@@ -35,6 +40,75 @@ def check_free(out: Path | None, overwrite: bool) -> None:
     if held and not overwrite:
         what = "a run" if out / "run.json" in held else min(held).name
         raise InputError(f"--out {out} already holds {what}; choose another or pass --overwrite")
+    if not overwrite and _started(out) and Checkpoint(out / UNFINISHED).step:
+        raise InputError(f"--out {out} holds an unfinished run; pass --resume or --overwrite")
+
+
+def check_out(options: Any) -> None:
+    """`check_free` for a command's flags. With `--resume`, a run that is there is welcome."""
+    out = options.out
+    if not (out and getattr(options, "resume", False) and (_started(out) or read(out))):
+        check_free(out, options.overwrite)
+
+
+class Finished(Exception):
+    """`--resume` found the run complete."""
+
+
+@contextlib.contextmanager
+def resumable(
+    command: str, options: Any, dataset: Dataset
+) -> Iterator[tuple[Path, dict[str, Any], Checkpoint]]:
+    """As `results`, with a checkpoint that is kept until the run ends, and with `report.html`."""
+    record = describe(command, options, dataset)
+    out = _choose(options.out or (_latest(record) if options.resume else None), command)
+    store, started = out / UNFINISHED, _started(out) if options.resume else {}
+    replacing = options.overwrite or (bool(started) and started["config"]["overwrite"])
+    done = read(out) if options.resume and not replacing else None
+    checkpoint = Checkpoint(store, every=options.save_every, at_end=False)
+    saved = started if checkpoint.step else None
+    if (earlier := done or saved) and (found := difference(identity(earlier), identity(record))):
+        raise InputError(f"cannot resume {out}: it was run with {found}")
+    if done or not saved:
+        discard(store)
+    if done:
+        raise Finished(f"The run in {out} has already finished")
+    for stale in out.glob(".partial-*") if options.resume else ():
+        shutil.rmtree(stale)
+    options = dataclasses.replace(options, overwrite=replacing, out=out)
+    store.mkdir(exist_ok=True)
+    write_json(store / "run.json", describe(command, options, dataset))
+    try:
+        with results(command, options, dataset) as (scratch, figures):
+            yield scratch, figures, checkpoint
+            report.write(scratch, as_json(record))
+    except BaseException:
+        if checkpoint.step:
+            print(f"Saved. To go on, add: --resume --out {out}", file=sys.stderr)
+            raise
+        discard(store)
+        with contextlib.suppress(OSError):  # It stays if it holds anything.
+            out.rmdir()
+        raise
+    discard(store)
+
+
+def discard(store: Path) -> None:
+    """The record goes first, so that a half-deleted checkpoint is never resumed."""
+    (store / "run.json").unlink(missing_ok=True)
+    shutil.rmtree(store, ignore_errors=True)
+
+
+def _latest(record: dict[str, Any]) -> Path | None:
+    """The newest unfinished run under `runs/` that is like this one."""
+    for out in sorted(Path("runs").glob(f"{record['command']}-*"), reverse=True):
+        if (started := _started(out)) and not difference(identity(started), identity(record)):
+            return out
+    return None
+
+
+def _started(out: Path) -> dict[str, Any]:
+    return read(out / UNFINISHED) or {}
 
 
 def _choose(out: Path | None, name: str) -> Path:
@@ -90,10 +164,12 @@ def describe(command: str, options: Any, dataset: Dataset) -> dict[str, Any]:
 
 def identity(record: dict[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
     """What must be the same for a run to be continued: the data and the flags that shape it."""
-    free = {"out", "overwrite", "data", *ignored}
+    free = {"out", "overwrite", "resume", "save_every", "data", *ignored}
     flags = {name: value for name, value in record["config"].items() if name not in free}
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
-    return named | {"data of SHA-256": record["data"]["sha256"]}
+    return (
+        {"the command": record["command"]} | named | {"data of SHA-256": record["data"]["sha256"]}
+    )
 
 
 def read(out: Path) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Plots of a federation and of its clients' values."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,12 @@ _STYLE: Any = {
 
 @contextlib.contextmanager
 def canvas(
-    path: Path, title: str, rows: int = 1, columns: int = 1, size: Any = None, **options: Any
+    path: Any, title: str, rows: int = 1, columns: int = 1, size: Any = None, **options: Any
 ) -> Iterator[Any]:
     """Axes in the project's style, saved to `path` when the block ends."""
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        # A name in a script that the font lacks is drawn as boxes. The tables have it whole.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(size or (max(8, 4.2 * columns), 0.8 + 3.2 * rows), layout="constrained")
         figure.suptitle(title, wrap=True)
         yield figure.subplots(rows, columns, **options)
@@ -45,20 +48,21 @@ def canvas(
 
 def values(table: pd.DataFrame, path: Path, title: str) -> None:
     """Each client's moving average and total, by rank. `table` is that of `values.csv`."""
+    noisy = table["noisy"].isin([1])
     with canvas(path, title, 2, sharex=True) as axes:
         labels = {"value": "value (moving average)", "total": "total over all rounds"}
         for ax, (column, label) in zip(axes, labels.items(), strict=True):
             for flag, colour in enumerate((GOOD, BAD)):
                 group = ("honest", "noisy")[flag]
-                part = table[(table["noisy"] == 1) == flag]
+                part = table[noisy == flag]
                 if len(part):
                     ax.bar(part["rank"], part[column], color=colour, label=group)
             ax.axhline(0, color="0.3", linewidth=0.8)
             ax.set_ylabel(label)
-        if table["noisy"].any():
+        if noisy.any():
             axes[0].legend()
         if len(table) <= 80:
-            axes[1].set_xticks(table["rank"], table["client"], rotation=90, fontsize=7)
+            axes[1].set_xticks(table["rank"], _short(table["client"]), rotation=90, fontsize=7)
             axes[1].set_xlabel("client, from the most helpful to the least")
         else:
             axes[1].set_xlabel("rank")
@@ -74,7 +78,37 @@ def by_round(table: pd.DataFrame, column: str, label: str, path: Path, title: st
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def partition(counts: np.ndarray, classes: Sequence[str], path: Path, title: str) -> None:
+def metric_by_round(scores: Any, label: str, path: Any) -> None:
+    """A score of any range."""
+    with canvas(path, "") as ax:
+        ax.plot(np.asarray(scores), color=GOOD, marker="o" if len(scores) < 30 else None)
+        ax.set(xlabel="round", ylabel=label)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def totals_by_round(history: pd.DataFrame, ranking: Sequence[str], path: Any) -> None:
+    """Each client's running total. The ends of the ranking are named, and the others are grey."""
+    totals = history.pivot(index="round", columns="client", values="value").fillna(0).cumsum()
+    ranking = [name for name in ranking if name in totals]
+    named = ranking if len(ranking) <= 10 else [*ranking[:4], *ranking[-4:]]
+    with canvas(path, "", size=(9, 4.2)) as ax:
+        if len(others := totals.columns.difference(named)):
+            ax.plot(totals[others], color="0.75", linewidth=0.6)
+        marks = [ax.plot(totals[name], linewidth=1.8)[0] for name in named]
+        title = "the highest and lowest" if len(others) else "client"
+        ax.legend(marks, _short(named), title=title, loc="upper left", bbox_to_anchor=(1, 1))
+        ax.set(xlabel="round", ylabel="total so far")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _short(names: Any) -> list[str]:
+    texts = (" ".join(str(name).split()) for name in names)
+    return [text if len(text) <= 20 else f"{text[:19]}…" for text in texts]
+
+
+def partition(
+    counts: np.ndarray, classes: Sequence[str], path: Path, title: str, names: Any = None
+) -> None:
     """A bubble for each client and class, whose area follows `counts[client, class]`."""
     with canvas(path, title, size=(10, 4.5)) as ax:
         clients, labels = np.nonzero(counts)
@@ -84,9 +118,11 @@ def partition(counts: np.ndarray, classes: Sequence[str], path: Path, title: str
             clients, labels, counts[clients, labels] * scale, GOOD, alpha=0.6, linewidths=0
         )
         if len(classes) <= 25:
-            ax.set_yticks(range(len(classes)), classes)
+            ax.set_yticks(range(len(classes)), _short(classes))
         ax.set(xlabel="client", ylabel="class", ylim=(-0.7, len(classes) - 0.3))
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if names is not None and len(names) <= 80:
+            ax.set_xticks(range(len(names)), _short(names), rotation=90, fontsize=7)
         marks = MaxNLocator(4, integer=True)
         key = bubbles.legend_elements("sizes", marks, func=lambda area: area / scale, fmt="{x:.0f}")
         ax.legend(*key, title="samples", loc="upper left", bbox_to_anchor=(1, 1), labelspacing=1.8)

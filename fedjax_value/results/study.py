@@ -1,5 +1,6 @@
 """A study's folder: many runs, each kept as soon as it ends, so that a study can be resumed."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Collection
@@ -12,6 +13,7 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.core.storage import difference, read_json, write_json
 from fedjax_value.data.sources import Dataset
 from fedjax_value.results import folder
+from fedjax_value.training.checkpoint import Checkpoint
 
 Record = dict[str, Any]
 """Settings or results, as JSON. Among results, "by_round" maps columns to their lists."""
@@ -29,11 +31,13 @@ class Shelf:
         if options.overwrite or earlier is None or earlier["command"] != command:
             folder.check_free(self.path, options.overwrite)
             folder.clear(self.path)
+            folder.discard(self.path / folder.UNFINISHED)
             earlier = {}
         elif found := difference(folder.identity(earlier, grid), shared):
             raise InputError(
                 f"{self.path} holds a study with {found}; choose another --out or pass --overwrite"
             )
+        self.checkpoint = Checkpoint(self.path, every=options.save_every, at_end=False)
         (self.path / folder.FINISHED).mkdir(parents=True, exist_ok=True)
         self.record = record | {"files": earlier.get("files", [])}
         write_json(self.path / "run.json", self.record)
@@ -43,10 +47,17 @@ class Shelf:
         return self._file(settings, kind).exists()
 
     def once(self, settings: Record, work: Callable[..., Record], kind: str = "run") -> Record:
-        """The result of `work(**settings)`, which is run only if it is not kept already."""
-        path = self._file(settings, kind)
+        """The result of `work(**settings)`, which is run only if it is not kept already.
+
+        While it runs, `checkpoint` is its own.
+        """
+        path, outer = self._file(settings, kind), self.checkpoint
         if not path.exists():
+            store = self.path / folder.UNFINISHED / path.stem
+            self.checkpoint = dataclasses.replace(outer, path=store)
             write_json(path, {"settings": settings, "results": work(**settings)})
+            self.checkpoint = outer
+            folder.discard(store)
         return read_json(path)["results"]
 
     def tables(self, kind: str = "run") -> tuple[pd.DataFrame, pd.DataFrame]:

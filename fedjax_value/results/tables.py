@@ -1,5 +1,6 @@
 """A run's results as tables."""
 
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -8,10 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.ids import Id
+from fedjax_value.data.sources.files import reading
 from fedjax_value.policies.payouts import payouts_in_cents
+from fedjax_value.training.history import Entry
 from fedjax_value.training.ledger import Ledger
-from fedjax_value.training.loop import Entry
+
+# The start of a formula. Apostrophes before one count too, so that escaping can be undone.
+_RISKY = r"'*[=+\-@\t\r]"
 
 
 def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
@@ -20,7 +26,7 @@ def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
         {
             "client": ledger.ids,
             "samples": np.asarray(samples),
-            "noisy": None if noisy is None else np.asarray(noisy, int),
+            "noisy": None if noisy is None else pd.array(list(noisy), "Int64"),
             "value": np.asarray(ledger.average),
             "total": np.asarray(ledger.total),
             "rank": np.asarray(ledger.ranks),
@@ -43,7 +49,8 @@ def rounds(entries: Sequence[Entry], first: str = "") -> pd.DataFrame:
     """
     rows = []
     for number, entry in enumerate(entries):
-        row = {"round": number, **(entry.notes or {}), "seconds": entry.seconds}
+        row = {"round": number, **(entry.notes or {})}
+        row.setdefault("seconds", entry.seconds)
         for method, estimate in entry.estimates.items():
             prefix = "" if method == first else f"{method}_"
             numbers = {**estimate.info, "evaluations": estimate.evaluations}
@@ -70,8 +77,22 @@ def write(table: pd.DataFrame, path: Path) -> None:
     """Save as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{cell}" if risky else cell
+        return f"'{cell}" if isinstance(cell, str) and re.match(_RISKY, cell) else cell
 
     text = table.select_dtypes(exclude=["number", "bool"]).columns
     table.assign(**{name: table[name].map(inert) for name in text}).to_csv(path, index=False)
+
+
+def read(path: Path, *columns: str) -> pd.DataFrame:
+    """What `write` saved, with the clients' names as the text that they were."""
+    with reading(path):
+        # Only an empty cell is missing: a client may be named NA.
+        table = pd.read_csv(path, dtype={"client": str}, keep_default_na=False, na_values=[""])
+    if "client" in table:
+        table["client"] = table["client"].fillna("").str.replace(f"^'({_RISKY})", r"\1", regex=True)
+    for name in columns:
+        if name not in table or (
+            len(table) and name != "client" and table[name].dtype.kind not in "if"
+        ):
+            raise InputError(f"{path} has no column {name} as it was written")
+    return table

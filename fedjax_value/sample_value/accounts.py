@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fedjax_value.core import trees
-from fedjax_value.core.checks import is_concrete
+from fedjax_value.core.batching import power_of_two
+from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
@@ -34,6 +35,7 @@ class SampleValues:
         ripple: Ripple Shapley: the part earned in later rounds.
         by_round: Each client's value, by the round in which its samples were used.
         trajectories: For each tracked sample, what it earned at depth 1, 2, …
+        history: Ripple Shapley: the run's `Entry` for each round.
     """
 
     values: Float[Array, " samples"]
@@ -43,6 +45,7 @@ class SampleValues:
     ripple: Any = None
     by_round: Any = None
     trajectories: Any = None
+    history: Any = None
 
 
 @pytree
@@ -106,11 +109,13 @@ class Accounts:
     @classmethod
     def start(cls, clients: Clients, terms: int, rounds: int) -> "Accounts":
         """Empty accounts."""
+        if clients.spread:
+            raise InputError("sample values need every client's data in one process")
         largest = clients.num_samples
         if is_concrete(clients.offsets):
             largest = int(np.diff(np.asarray(clients.offsets)).max())
         # A power of two, so that federations of about one shape share their compiled programs.
-        capacity = 1 << (largest - 1).bit_length()
+        capacity = power_of_two(largest)
         return cls(
             jnp.zeros((clients.num_samples, terms)), jnp.zeros((rounds, len(clients))), capacity
         )
@@ -148,5 +153,6 @@ def fold(action: Callable[[T, Any], T], state: T, items: Sequence[Any]) -> T:
         for item in items:
             state = action(state, item)
         return state
-    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *items)
-    return jax.lax.scan(lambda state, item: (action(state, item), None), state, stack)[0]
+    return jax.lax.scan(lambda state, item: (action(state, item), None), state, trees.stack(items))[
+        0
+    ]

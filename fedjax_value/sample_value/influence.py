@@ -25,8 +25,9 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues
 from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.history import Report
 from fedjax_value.training.local import LocalTraining, Progress, Task
-from fedjax_value.training.loop import Report, simulate
+from fedjax_value.training.loop import simulate
 
 # A client's local models are stored up to this size. Past it, they are recomputed in stretches.
 # On a CPU, recomputing is faster than a tape that leaves the cache.

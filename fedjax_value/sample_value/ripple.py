@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -24,10 +25,13 @@ from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues, fol
 from fedjax_value.sample_value.client import ClientSide
 from fedjax_value.sample_value.held_out import DropTerm
 from fedjax_value.sample_value.prices import live_prices
+from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State
-from fedjax_value.training.loop import Report, simulate
+from fedjax_value.training.history import Report
+from fedjax_value.training.loop import simulate
 
 VARIANTS = ("corrected", "sweep", "published")
+_SETTINGS = ("variant", "depth", "rank", "subspace", "local", "exact_drop", "prices")
 
 
 @pytree
@@ -293,6 +297,7 @@ def ripple_shapley(
     subspace: int = 50,
     variant: str = "corrected",
     on_round: Callable[[Report], Any] | None = None,
+    checkpoint: Any = None,
     **options: Any,
 ) -> SampleValues:
     """Train as `fv.simulate` does, and value every sample. `fv.ripple` describes the options."""
@@ -300,16 +305,22 @@ def ripple_shapley(
     method = ripple(
         fed, validation_set, depth=depth, rank=rank, subspace=subspace, variant=variant, **options
     )
-    state = method.init(fed.init(params, key), clients, rounds=rounds)
+    follower: Any = types.SimpleNamespace(
+        kept=method.init(fed.init(params, key), clients, rounds=rounds)
+    )
 
-    def follow(report: Report) -> None:
-        nonlocal state
-        state = method.step(state, clients, report.round, report.state)
-        if on_round:
-            on_round(report)
+    def follow(report: Report) -> Any:
+        follower.kept = method.step(follower.kept, clients, report.round, report.state)
+        return on_round(report) if on_round else None
 
-    simulate(fed, params, clients, key, rounds=rounds, on_round=follow)
-    return method.finalize(state, clients)
+    if checkpoint is not None:
+        settings = {name: getattr(method, name) for name in _SETTINGS}
+        data = fingerprint((method.data, method.held_out, method.track))
+        checkpoint = as_checkpoint(checkpoint).including(
+            follower, rounds=rounds, validation=data, **settings
+        )
+    run = simulate(fed, params, clients, key, rounds=rounds, on_round=follow, checkpoint=checkpoint)
+    return dataclasses.replace(method.finalize(follower.kept, clients), history=run.history)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -12,7 +12,7 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
-from fedjax_value.core import trees
+from fedjax_value.core import devices, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
@@ -148,8 +148,12 @@ class FedAvg:
 
         tasks = self.tasks(state, clients, cohort)
         update = Partial(LocalTraining.update, self.local, params, clients, sample_weights)
-        updates = batched_map(update, tasks, self.local.execution, cost=tasks.size)
-        return Round(params, cohort, updates, tasks.size, state.round, tasks.code)
+        execution = self.local.execution
+        execution = execution.within_process() if clients.spread else execution
+        sent = batched_map(update, tasks, execution, cost=tasks.size), tasks.size
+        # A client that another process holds is empty here, and has sent zeros.
+        updates, sizes = devices.summed(sent) if clients.spread else sent
+        return Round(params, cohort, updates, sizes, state.round, tasks.code)
 
     def aggregate(
         self,

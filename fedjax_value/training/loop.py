@@ -1,6 +1,6 @@
 """The one training loop."""
 
-import dataclasses
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from fedjax_value.core.batching import power_of_two
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
-from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.training.checkpoint import Checkpoint, Store, as_checkpoint, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State, Stream
+from fedjax_value.training.history import Entry, Report, Run, entered
 from fedjax_value.training.ledger import Ledger
 from fedjax_value.training.policy import Policy
 
@@ -25,69 +27,6 @@ Value = Callable[[Round, Array], Estimate | Mapping[str, Estimate] | None]
 
 SOLE = "value"
 """The name under which a `value` function's result is filed when it gives a single estimate."""
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class Report:
-    """What `on_round` is shown when a round ends.
-
-    Attributes:
-        round: The cohort and its updates. `round.params` is the model before the round.
-        state: The server after it. `state.params` is the new global model.
-        estimate: The round's values, if any were taken.
-        ledger: The accounts so far.
-        seconds: The wall time of the round, without `on_round`.
-        weights: What the policy weighed the cohort by. None means the sizes.
-    """
-
-    round: Round
-    state: State
-    estimate: Estimate | None
-    ledger: Ledger
-    seconds: float
-    weights: Any = None
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
-    """What is kept of a round, on the host: no model and no updates.
-
-    Attributes:
-        cohort: The participants' positions, with -1 for an empty slot.
-        estimates: The round's values, by method.
-        seconds: As in `Report`.
-        notes: What `on_round` returned.
-    """
-
-    cohort: np.ndarray
-    estimates: dict[str, Estimate]
-    seconds: float
-    notes: Any
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class Run:
-    """What `simulate` returns.
-
-    Attributes:
-        state: The server after the last round.
-        ledger: The accounts. If `value` gave several estimates, those of the first.
-        ledgers: The accounts of every method, by name.
-        history: An entry for each round.
-    """
-
-    state: State
-    ledger: Ledger
-    ledgers: dict[str, Ledger]
-    history: list[Entry]
-
-    @property
-    def params(self) -> PyTree:
-        """The trained model."""
-        return self.state.params
 
 
 def simulate(
@@ -102,6 +41,7 @@ def simulate(
     value: Value | None = None,
     policy: Policy | None = None,
     on_round: Callable[[Report], Any] | None = None,
+    checkpoint: Checkpoint | str | os.PathLike | None = None,
     beta: float = 0.8,
 ) -> Run:
     """Run a federation: select, train, corrupt, value, weigh, aggregate, record.
@@ -121,6 +61,8 @@ def simulate(
             the round. The first estimate drives the policy. A round with no samples is skipped.
         policy: Who trains and with what weight.
         on_round: Called with a `Report`. What it returns is kept in `run.history`.
+        checkpoint: A folder, or an `fv.Checkpoint`, to save to and resume from. `on_round` is not
+            called again for saved rounds. `rounds` may be raised, to train on.
         beta: The weight of the past in the ledger's moving average.
     """
     check_count("rounds", rounds, 0)
@@ -137,7 +79,19 @@ def simulate(
     history: list[Entry] = []
     watch = _Exclusions(clients)
 
-    for number in range(rounds):
+    store = None
+    if checkpoint is not None:
+        hooks = {"corrupt": corrupt, "value": value}
+        config = _config(fed, state, clients, sample_weights, hooks) | {"beta": float(beta)}
+        store = Store(as_checkpoint(checkpoint).including(**config))
+        (state, memory), log = store.load((state, memory))
+        history = [*map(Entry.from_log, log or [])]
+        if len(history) > rounds:
+            raise InputError(f"{store.path} was saved after {len(history)} rounds, not {rounds}")
+        for entry in history:
+            ledgers = entered(ledgers, blank, entry.estimates, entry.cohort)
+
+    for number in range(len(history), rounds):
         began = time.perf_counter()
         chosen = policy.select(memory, state.round, state.select_key)
         cohort = fed.select(state, clients) if chosen is None else _padded(chosen, len(clients))
@@ -152,8 +106,7 @@ def simulate(
         memory = policy.update(memory, round, estimate)
         weights = policy.weigh(memory, round, estimate) if occupied else None
         state = fed.aggregate(state, round, weights, relative=policy.relative)
-        for name, found in estimates.items():
-            ledgers[name] = ledgers.get(name, blank).record(found, round.cohort)
+        ledgers = entered(ledgers, blank, estimates, round.cohort)
 
         watch.warn(number, round, estimates)
         jax.block_until_ready(state)
@@ -162,10 +115,36 @@ def simulate(
         notes = (
             on_round(Report(round, state, estimate, ledger, seconds, weights)) if on_round else None
         )
-        history.append(Entry(np.asarray(round.cohort), jax.device_get(estimates), seconds, notes))
+        on_host = {name: jax.device_get(found) for name, found in estimates.items()}
+        history.append(Entry(np.asarray(round.cohort), on_host, seconds, notes))
         del round  # Or two stacks of updates would be held while the next round trains.
+        if store and store.due(last=number + 1 == rounds):
+            store.save(number + 1, (state, memory), [entry.to_log() for entry in history])
 
     return Run(state, next(iter(ledgers.values()), blank), ledgers, history)
+
+
+def _config(
+    fed: FedAvg, first: State, clients: Clients, sample_weights: Any, hooks: dict[str, Any]
+) -> dict[str, Any]:
+    """What the loop can see of a run's settings."""
+    local = fed.local
+    return {
+        "key": fingerprint(first.key),
+        "first model": fingerprint(first.params),
+        "clients": fingerprint(clients.roster if clients.spread else clients),
+        "sample_weights": sample_weights is not None
+        and (clients.spread or fingerprint(sample_weights)),
+        "learning_rate": float(local.learning_rate),
+        "batch_size": local.batch_size,
+        "local_epochs": local.epochs,
+        "participation": fed.participation,
+        "proximal": None if local.proximal is None else float(local.proximal),
+        **{
+            name: given is not None
+            for name, given in {**hooks, "optimizer": local.optimizer}.items()
+        },
+    }
 
 
 def _by_method(result: Any) -> dict[str, Estimate]:
@@ -184,7 +163,7 @@ def _padded(chosen: Any, num_clients: int) -> Array:
         raise InputError(f"policy.select must return a boolean for each of {num_clients} clients")
     positions = np.flatnonzero(chosen).astype(np.int32)
     # 20 is among the lengths so that padding never takes a game past exact Shapley's limit.
-    length = 20 if 16 < len(positions) <= 20 else 1 << max(len(positions) - 1, 0).bit_length()
+    length = 20 if 16 < len(positions) <= 20 else power_of_two(len(positions))
     spare = min(length, num_clients) - len(positions)
     return jnp.asarray(np.pad(positions, (0, spare), constant_values=-1))
 

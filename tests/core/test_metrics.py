@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn import metrics
 
 import fedjax_value as fv
 from tests.toys import close
@@ -32,3 +33,23 @@ def test_a_label_out_of_range_cannot_train_silently_under_jit(label):
 def test_one_hot_labels_are_refused(score):
     with pytest.raises(fv.InputError, match="one-hot"):
         score(LOGITS, np.eye(3)[LABELS])
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
+@pytest.mark.parametrize("seed", range(5))
+def test_against_scikit_learn(seed):
+    rng = np.random.default_rng(seed)
+    z, y = rng.normal(size=(12, 6)).astype("f4"), rng.integers(4, size=12)
+    targets = np.stack([z[:, 0] + rng.normal(size=12), np.full(12, 0.1)], 1).astype("f4")
+    found = [fv.balanced_accuracy(z, y), fv.macro_f1(z, y), fv.r_squared(z[:, :1], targets[:, 0])]
+    expected = [
+        metrics.balanced_accuracy_score(y, z.argmax(1)),
+        metrics.f1_score(y, z.argmax(1), average="macro"),
+        metrics.r2_score(targets[:, 0], z[:, 0]),
+    ]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(fv.r_squared(z[:, :2], targets), expected[2] / 2, atol=1e-5)
+    error = metrics.mean_squared_error(targets, z[:, :2])
+    np.testing.assert_allclose(fv.negative_squared_error(z[:, :2], targets), -error, rtol=1e-5)
+    with pytest.raises(fv.InputError, match="targets have shape"):
+        fv.squared_error(z[:, :2], y)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ class Dataset:
         name: which data this is, and anything that was done to it in loading.
         x_train, x_test: uint8 or float32; images as [N, H, W, C], features as [N, F].
         y_train, y_test: int32 indices into `class_names`.
+        owners: for a natural split, the name of each training sample's client; otherwise None.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Dataset:
     x_test: np.ndarray = dataclasses.field(repr=False)
     y_test: np.ndarray = dataclasses.field(repr=False)
     class_names: tuple[str, ...]
+    owners: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def from_arrays(
@@ -41,19 +44,23 @@ class Dataset:
         test: Split | None = None,
         *,
         class_names: Sequence[str] | None = None,
+        owners: ArrayLike | None = None,
     ) -> "Dataset":
         """Check `(x, y)` pairs and bring them to the standard layout.
 
         Without `test`, every fifth training sample of each class is held out. With `class_names`,
         labels index it; without, the sorted distinct labels become classes 0, 1, ...
+        `owners` names each training sample's client, by whole numbers or strings.
         """
         x_train, y_train = _split(f"{name}: the training split", *train)
+        owners = None if owners is None else _owners(name, owners, len(y_train))
         if test is None:
             held = _every_fifth(y_train)
             if not held.any():
                 raise InputError(f"{name} has no test split, and too few samples to hold one out")
             x_test, y_test = x_train[held], y_train[held]
             x_train, y_train = x_train[~held], y_train[~held]
+            owners = None if owners is None else owners[~held]
             name = annotate(name, "every fifth sample of each class held out for testing")
         else:
             x_test, y_test = _split(f"{name}: the test split", *test)
@@ -63,7 +70,8 @@ class Dataset:
                 f"but test samples are {_describe(x_test)}"
             )
         y_train, y_test, names = _number_classes(name, y_train, y_test, class_names)
-        return cls(name, x_train, y_train.astype(np.int32), x_test, y_test.astype(np.int32), names)
+        y_train, y_test = y_train.astype(np.int32), y_test.astype(np.int32)
+        return cls(name, x_train, y_train, x_test, y_test, names, owners)
 
     @property
     def num_classes(self) -> int:
@@ -71,11 +79,13 @@ class Dataset:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The SHA-256 of the four arrays, in hex: the same for the same data in any file format."""
+        """The SHA-256 of the arrays, in hex: the same for the same data in any file format."""
         sha = hashlib.sha256()
         for array in (self.x_train, self.y_train, self.x_test, self.y_test):
             sha.update(f"{array.dtype}{array.shape}".encode())
             sha.update(np.ascontiguousarray(array).data)
+        if self.owners is not None:
+            sha.update(json.dumps(self.owners.astype(str).tolist()).encode())
         return sha.hexdigest()
 
     def scale(self, x: ArrayLike) -> np.ndarray:
@@ -144,6 +154,19 @@ def _labels(where: str, y: np.ndarray) -> np.ndarray:
     if whole.min() < 0:
         raise InputError(f"{where} has the negative label {whole.min()}")
     return whole
+
+
+def _owners(name: str, owners: ArrayLike, count: int) -> np.ndarray:
+    owners = np.asarray(owners)
+    if owners.shape not in ((count,), (count, 1)):
+        raise InputError(f"{name} has {count} training samples, but client ids of {owners.shape}")
+    if owners.dtype.kind == "S":
+        return np.strings.decode(owners).ravel()
+    if owners.dtype.kind == "f" and (np.abs(owners) < 2**53).all() and not (owners % 1).any():
+        owners = owners.astype(np.int64)
+    if owners.dtype.kind not in "iuU":
+        raise InputError(f"{name}: client ids are whole numbers or strings, not {owners.dtype}")
+    return owners.ravel()
 
 
 def _describe(x: np.ndarray) -> str:

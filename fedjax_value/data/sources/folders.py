@@ -10,26 +10,39 @@ _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", 
 
 
 def has_class_folders(folder: Path) -> bool:
-    """Whether `folder` holds `train/`, or else class folders with images in them."""
-    return any(sub.name.lower() == "train" or _images(sub) for sub in _subfolders(folder))
+    """Whether `folder` holds `train/`, or else class folders or clients' folders of those."""
+    subfolders = _subfolders(folder)
+    return any(sub.name.lower() == "train" for sub in subfolders) or bool(_files(subfolders))
 
 
 def load_folders(folder: Path, name: str) -> Dataset:
-    """Load `{train,test}/CLASS/IMAGE`, or `CLASS/IMAGE` with a share held out."""
+    """Load `{train,test}/CLASS/IMAGE`, or `CLASS/IMAGE` with a share held out.
+
+    For a natural split, the training images are a level deeper: `CLIENT/CLASS/IMAGE`.
+    """
     from fedjax_value.data.sources.images import dataset_from_images  # imports Pillow
 
     splits = {sub.name.lower(): sub for sub in _subfolders(folder)}
-    train = _labelled(splits.get("train", folder))
-    if not train[0]:
-        raise InputError(f"{splits['train']} has no class folders with images in them")
-    for split in TEST_SPLITS:
-        if split in splits and (test := _labelled(splits[split]))[0]:
-            return dataset_from_images(annotate(name, split_note(split)), train, test)
-    return dataset_from_images(name, train, None)
+    root = splits.get("train", folder)
+    split = next((s for s in TEST_SPLITS if s in splits and _files(_subfolders(splits[s]))), None)
+    # Beside clients' folders, test/ holds class folders, and is no client.
+    groups = [sub for sub in _subfolders(root) if sub != splits.get(split or "")]
+    if not (files := _files(groups)):
+        raise InputError(f"{root} has no class folders with images in them")
+    owners = None if files[0].parent in groups else [file.parts[-3] for file in files]
+    test = _labelled(_files(_subfolders(splits[split]))) if split else None
+    noted = annotate(name, split_note(split))
+    return dataset_from_images(noted, _labelled(files), test, owners=owners)
 
 
-def _labelled(folder: Path) -> tuple[list[Path], list[str]]:
-    files = [file for sub in _subfolders(folder) for file in _images(sub)]
+def _files(subfolders: list[Path]) -> list[Path]:
+    """The images in these folders, or if there are none, in their subfolders."""
+    return [file for sub in subfolders for file in _images(sub)] or [
+        file for client in subfolders for sub in _subfolders(client) for file in _images(sub)
+    ]
+
+
+def _labelled(files: list[Path]) -> tuple[list[Path], list[str]]:
     return files, [file.parent.name for file in files]
 
 

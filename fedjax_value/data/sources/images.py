@@ -23,6 +23,7 @@ def dataset_from_images(
     train: EncodedSplit,
     test: EncodedSplit | None,
     class_names: Sequence[str] | None = None,
+    owners: Sequence[str] | None = None,
 ) -> Dataset:
     """Decode both splits alike: grey if every image is grey, and resized if their sizes differ."""
     sources = [*train[0], *(test[0] if test else [])]
@@ -49,6 +50,7 @@ def dataset_from_images(
         (x[:count], train[1]),
         (x[count:], test[1]) if test else None,
         class_names=class_names,
+        owners=owners,
     )
 
 

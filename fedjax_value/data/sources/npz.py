@@ -12,9 +12,11 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset, Split
 from fedjax_value.data.sources.files import TEST_SPLITS, annotate, check_size, reading, split_note
 
+_OWNER_KEYS = ("client_train", "clients_train", "client", "clients", "client_id", "client_ids")
+
 
 def load_npz(path: Path, name: str) -> Dataset:
-    """Load `x_train` and `y_train`, and if present `x_test`, `y_test` and `class_names`."""
+    """Load `x_train` and `y_train`, and any `x_test`, `y_test`, `class_names` and client ids."""
     with reading(path, tokenize.TokenError), zipfile.ZipFile(path) as archive:
         members = {m.filename.lower().removesuffix(".npy"): m for m in archive.infolist()}
 
@@ -28,12 +30,22 @@ def load_npz(path: Path, name: str) -> Dataset:
 
         test = next((s for s in TEST_SPLITS if {f"x_{s}", f"y_{s}"} & members.keys()), None)
         names = list(read("class_names").astype(str).flat) if "class_names" in members else None
+        owners = next((read(key) for key in _OWNER_KEYS if key in members), None)
         return Dataset.from_arrays(
             annotate(name, split_note(test)),
             split("train"),
             split(test) if test else None,
             class_names=names,
+            owners=owners,
         )
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Every array in the archive, by name."""
+    with reading(path, tokenize.TokenError), zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        check_size(path, sum(member.file_size for member in members.values()))
+        return {key: _read_array(archive, m, f"{key} in {path}") for key, m in members.items()}
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, where: str) -> np.ndarray:

@@ -1,0 +1,27 @@
+"""Rebuild a run's page from its files."""
+
+import dataclasses
+from pathlib import Path
+
+import tyro
+
+from fedjax_value.commands import console
+from fedjax_value.core.checks import InputError
+from fedjax_value.results import folder, report
+
+
+@dataclasses.dataclass(frozen=True)
+class Rebuild:
+    """Write a run's report.html again, from the files in its folder."""
+
+    run: tyro.conf.Positional[Path]
+    """The folder of a run of duo, ripple or score."""
+
+
+def main(options: Rebuild) -> None:
+    """Write the page."""
+    if (record := folder.read(options.run)) is None:
+        raise InputError(
+            f"{options.run} has no run.json, so it is not the folder of a finished run"
+        )
+    console.say(f"Report: {report.write(options.run, record)}")

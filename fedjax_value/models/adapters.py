@@ -1,0 +1,160 @@
+"""Flax models as `fv.Model`s, with BatchNorm and dropout in the right mode everywhere."""
+
+import contextvars
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array
+
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.model import Model
+from fedjax_value.core.trees import PyTree
+
+# The usual names of a module's mode argument, and the value that each has in training.
+_MODE_ARGUMENTS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+_REAL_ROWS: contextvars.ContextVar[Array] = contextvars.ContextVar("real_rows")
+
+
+def from_linen(
+    module: nn.Module,
+    *,
+    train: Mapping[str, Any] | None = None,
+    evaluate: Mapping[str, Any] | None = None,
+    rngs: tuple[str, ...] = ("dropout",),
+) -> Model:
+    """A Linen module, called as `module(x)`. Its `params` are all that `module.init` returns.
+
+    The "params" collection is trained. The others, such as "batch_stats", are updated in training
+    and averaged. Every `BatchNorm` leaves a short batch's padding out of its statistics.
+
+    Args:
+        module: Any Linen module.
+        train: Keyword arguments for training. By default, an argument named `train`, `training`,
+            `is_training`, `deterministic` or `use_running_average` is found and set.
+        evaluate: The same for evaluation.
+        rngs: The random streams that training needs.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"from_linen takes a Linen module, not {type(module).__name__}")
+    in_training, in_evaluation = _modes(module, train, evaluate)
+
+    def apply(variables: PyTree, x: Any) -> Any:
+        return module.apply(variables, x, **in_evaluation)
+
+    def train_apply(variables: PyTree, x: Any, key: Array, mask: Array) -> tuple[Any, PyTree]:
+        def masked(call: Callable, args: Any, options: Any, context: Any) -> Any:
+            if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
+                options = _with_mask(mask, args, options)
+            return call(*args, **options)
+
+        keys = dict(zip(rngs, jax.random.split(key, len(rngs)), strict=True))
+        mutable = [name for name in variables if name != "params"]
+        with nn.intercept_methods(masked):
+            outputs, moved = module.apply(variables, x, rngs=keys, mutable=mutable, **in_training)
+        leaves = jax.tree.leaves({**variables, **moved})
+        return outputs, jax.tree.unflatten(jax.tree.structure(variables), leaves)
+
+    return Model(apply, train_apply, _in_params_collection)
+
+
+def from_nnx(
+    module: Any,
+    *,
+    train: Mapping[str, Any] | None = None,
+    evaluate: Mapping[str, Any] | None = None,
+) -> tuple[Model, PyTree]:
+    """An NNX module, called as `module(x)`, and its present state as `params`.
+
+    The module itself is not changed; `nnx.update(module, params)` gives it trained ones. Its
+    `nnx.Param`s are trained, and its other variables are averaged. Its random streams are drawn
+    afresh for each step, and every `BatchNorm` leaves a short batch's padding out.
+
+    Args:
+        module: Any NNX module. It is switched by its `train()` and `eval()`.
+        train: Keyword arguments for training, found by default as in `from_linen`.
+        evaluate: The same for evaluation.
+    """
+    from flax import nnx  # Slow to import.
+
+    if not isinstance(module, nnx.Module):
+        raise InputError(f"from_nnx takes an NNX module, not {type(module).__name__}")
+    in_training, in_evaluation = _modes(module, train, evaluate)
+    graph, streams, params = nnx.split(nnx.clone(module), nnx.RngState, ...)
+
+    def rebuilt(params: PyTree) -> Any:
+        return nnx.merge(graph, streams, params, copy=True)
+
+    def apply(params: PyTree, x: Any) -> Any:
+        (model := rebuilt(params)).eval()
+        return model(x, **in_evaluation)
+
+    def train_apply(params: PyTree, x: Any, key: Array, mask: Array) -> tuple[Any, PyTree]:
+        (model := rebuilt(params)).train()
+        for path, node in nnx.iter_graph(model):
+            if isinstance(node, nnx.RngKey):
+                own = jax.random.fold_in(key, zlib.crc32(repr(path).encode()))
+                node.set_value(jax.random.split(own, node.shape))
+            elif isinstance(node, nnx.BatchNorm):
+                object.__setattr__(node, "__class__", _masking(type(node)))
+        token = _REAL_ROWS.set(mask)
+        try:
+            return model(x, **in_training), nnx.state(model, nnx.Not(nnx.RngState))
+        finally:
+            _REAL_ROWS.reset(token)
+
+    def trainable(params: PyTree) -> PyTree:
+        def flags(variable: Any) -> PyTree:
+            return jax.tree.map(lambda _: isinstance(variable, nnx.Param), variable)
+
+        return jax.tree.map(flags, params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+    return Model(apply, train_apply, trainable), params
+
+
+def _modes(module: Any, train: Any, evaluate: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    named = inspect.signature(module.__call__).parameters
+    found = {name: value for name, value in _MODE_ARGUMENTS.items() if name in named}
+    opposite = {name: not value for name, value in found.items()}
+    return dict(found if train is None else train), dict(opposite if evaluate is None else evaluate)
+
+
+def _in_params_collection(variables: PyTree) -> PyTree:
+    if "params" not in variables:
+        raise InputError('pass all that module.init returns, not only its "params" collection')
+    return jax.tree.map_with_path(lambda path, _: path[0].key == "params", variables)
+
+
+@functools.cache
+def _masking(norm: type) -> type:
+    """A subclass of an NNX BatchNorm that takes its mask from the step in progress."""
+
+    def __call__(self: Any, *args: Any, **options: Any) -> Array:
+        return norm.__call__(self, *args, **_with_mask(_REAL_ROWS.get(), args, options))
+
+    return type(norm)(norm.__name__, (norm,), {"__call__": __call__})
+
+
+def _with_mask(real: Array, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """A BatchNorm call's options, masking the padding. A sample may have become several rows."""
+    x = args[0] if args else options["x"]
+    if len(x) % len(real):
+        raise InputError(
+            f"a BatchNorm was given shape {x.shape} for a batch of {len(real)}, so its padding "
+            "cannot be found: keep the batch axis first, or write an fv.Model"
+        )
+    mask, own = trees.along_rows(jnp.repeat(real, len(x) // len(real)), x), options.get("mask")
+    return options | {"mask": mask if own is None else mask & own.astype(bool)}

@@ -1,0 +1,199 @@
+"""Checkpoints, through Orbax. A step is written beside the last one and then renamed into place."""
+
+import contextlib
+import dataclasses
+import hashlib
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+from fedjax_value.core.checks import InputError, check_range
+from fedjax_value.core.storage import as_json, check_version, difference
+from fedjax_value.core.trees import PyTree
+
+FORMAT_VERSION = 1
+
+
+class Companion(Protocol):
+    """Something with a state of its own that follows a run, such as a stateful `value` function."""
+
+    kept: PyTree
+    """Saved with the run, and set when it resumes. Its arrays keep their shapes throughout."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Where and how often a run is saved. A plain path stands for one with the defaults.
+
+    A run resumes from what the folder holds, or starts if it holds nothing. It is refused if the
+    key, the first model, the data, the training settings or `config` differ from the saved ones.
+
+    Attributes:
+        path: The folder.
+        every: Seconds from one save to the next. 0 saves every round.
+        config: Settings that the loop cannot see, such as those inside `value`, as JSON.
+        companions: Objects whose attribute `kept`, a pytree of arrays, is saved and restored too.
+        at_end: Whether the last round is always saved, so that a second call only reads it.
+    """
+
+    path: str | os.PathLike
+    _: dataclasses.KW_ONLY
+    every: float = 20.0
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    companions: tuple[Companion, ...] = ()
+    at_end: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("every", self.every, 0)
+
+    @property
+    def step(self) -> int:
+        """How many rounds are saved. A step that is still being written has a longer name."""
+        names = (step.name for step in Path(self.path).glob("[0-9]*"))
+        return max((int(name) for name in names if name.isdigit()), default=0)
+
+    def including(self, *companions: Companion, **config: Any) -> "Checkpoint":
+        """The same, with more to keep and more to compare."""
+        more = {"companions": self.companions + companions, "config": {**self.config, **config}}
+        return dataclasses.replace(self, **more)
+
+
+def as_checkpoint(where: Any) -> Checkpoint:
+    """Accept a path wherever a `Checkpoint` is taken."""
+    return where if isinstance(where, Checkpoint) else Checkpoint(where)
+
+
+def fingerprint(tree: PyTree) -> str:
+    """A short hash of a pytree's numbers and shapes."""
+    sha = hashlib.sha256()
+    for leaf in map(_to_host, jax.tree.leaves(tree)):
+        sha.update(f"{leaf.dtype}{leaf.shape}".encode())
+        sha.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return sha.hexdigest()[:12]
+
+
+class Store:
+    """One run's use of a `Checkpoint`. A step holds a pytree of fixed shapes, and a growing log."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.path = checkpoint, Path(checkpoint.path).absolute()
+        self.saved_at = time.monotonic()
+
+    def load(self, like: PyTree) -> tuple[PyTree, Any]:
+        """The saved tree and log, with the companions set; or `like` and None if there is none."""
+        if not (step := self.checkpoint.step):
+            return like, None
+        with self._orbax("read", InputError) as (ocp, manager):
+            wanted = ocp.args.Composite(record=ocp.args.JsonRestore())
+            record = manager.restore(step, args=wanted).record
+            check_version(self.path, record, FORMAT_VERSION)
+            if found := difference(record["config"], self.checkpoint.config):
+                raise InputError(f"{self.path} was saved by a run with {found}")
+            wanted = ocp.args.Composite(arrays=ocp.args.StandardRestore())
+            arrays = manager.restore(step, args=wanted).arrays
+        leaves, structure = jax.tree.flatten(self._with_companions(like))
+        if record["shapes"] != _shapes(leaves):
+            raise InputError(f"{self.path} was saved by a run with another model, policy or method")
+        leaves = [_like(old, arrays.get(str(place))) for place, old in enumerate(leaves)]
+        tree, kept = structure.unflatten(leaves)
+        for companion, state in zip(self.checkpoint.companions, kept, strict=True):
+            companion.kept = state
+        return tree, serialization.msgpack_restore(arrays["log"].tobytes())
+
+    def due(self, last: bool) -> bool:
+        """Whether to save now. Of several processes, only the first ever does."""
+        waited = time.monotonic() - self.saved_at >= self.checkpoint.every
+        return (waited or (last and self.checkpoint.at_end)) and jax.process_index() == 0
+
+    def save(self, step: int, tree: PyTree, log: Any) -> None:
+        """Write a step, then drop the one before. `log` is made of what `to_log` gives."""
+        leaves = jax.tree.leaves(self._with_companions(tree))
+        # Orbax refuses empty arrays, and spends milliseconds on each: so the log is a single one.
+        arrays = {str(place): _to_host(leaf) for place, leaf in enumerate(leaves) if _size(leaf)}
+        arrays["log"] = np.frombuffer(serialization.msgpack_serialize(log, in_place=True), np.uint8)
+        config = as_json(self.checkpoint.config)
+        record = {"format_version": FORMAT_VERSION, "config": config, "shapes": _shapes(leaves)}
+        with self._orbax("write", OSError) as (ocp, manager):
+            items = {"record": ocp.args.JsonSave(record), "arrays": ocp.args.StandardSave(arrays)}
+            manager.save(step, args=ocp.args.Composite(**items), force=True)
+        self.saved_at = time.monotonic()
+
+    def _with_companions(self, tree: PyTree) -> PyTree:
+        return tree, [companion.kept for companion in self.checkpoint.companions]
+
+    @contextlib.contextmanager
+    def _orbax(self, verb: str, failure: type[Exception]) -> Iterator[tuple[Any, Any]]:
+        import orbax.checkpoint as ocp  # Slow to import.
+
+        me = jax.process_index()  # Every process has the whole state, so none waits for another.
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1,
+            create=False,
+            cleanup_tmp_directories=verb == "write",
+            enable_async_checkpointing=False,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}, f"process{me}"),
+        )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with ocp.CheckpointManager(self.path, options=options) as manager:
+                yield ocp, manager
+        except InputError:
+            raise
+        except Exception as error:  # Orbax and TensorStore wrap a failed write in several types.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+            raise failure(f"cannot {verb} the checkpoint in {self.path}: {cause}") from error
+
+
+def to_log(notes: Any) -> Any:
+    """Plain data in the form that a log takes."""
+    if isinstance(notes, jax.Array | np.ndarray | np.generic):
+        return np.asarray(notes)[()]
+    if type(notes) in (list, tuple):
+        return [type(notes).__name__, *map(to_log, notes)]
+    if isinstance(notes, dict):
+        return ["dict", *map(to_log, notes.items())]
+    if notes is None or type(notes) in (bool, int, float, str):
+        return notes
+    raise InputError(
+        f"a checkpoint cannot hold a {type(notes).__name__}: let on_round return only numbers, "
+        "text, arrays, and lists, tuples and dicts of them"
+    )
+
+
+def from_log(stored: Any) -> Any:
+    """The inverse of `to_log`."""
+    if not isinstance(stored, list):
+        return stored
+    return {"list": list, "tuple": tuple, "dict": dict}[stored[0]](map(from_log, stored[1:]))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _to_host(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _size(leaf: Any) -> int:
+    return math.prod(np.shape(leaf))
+
+
+def _shapes(leaves: list[Any]) -> list[list[int]]:
+    return [list(np.shape(leaf)) for leaf in leaves]
+
+
+def _like(old: Any, new: Any) -> Any:
+    if new is None:
+        return old
+    if _is_key(old):
+        return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
+    return jnp.asarray(new) if isinstance(old, jax.Array) else np.asarray(new)[()]

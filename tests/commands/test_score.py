@@ -1,0 +1,90 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import save_file
+
+from fedjax_value import cli
+from fedjax_value.results import tables
+from tests.toys import VALIDATION, brute_shapley, close, numpy_value, round_parts
+
+NAMES = ["007", "<script>", "=1+1"]
+PARAMS, UPDATES, SIZES = round_parts(3)
+SHARED = "score --model own_model:apply --validation val.npz --sizes sizes.csv --out out"
+SHARED += " --method exact --metric negative-loss"
+ONE = f"{SHARED} --global-model 1/global.npz --clients 1/clients"
+EXACT = brute_shapley(lambda members: numpy_value(PARAMS, UPDATES, SIZES, members), 3)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])  # Undone afterwards, with score's own.
+    Path("own_model.py").write_text("from tests.toys import network as apply")
+    Path("1/clients").mkdir(parents=True)
+    np.savez("1/global.npz", **PARAMS, steps=np.array(3))
+    for i, name in enumerate(NAMES):
+        local = {k: PARAMS[k] + UPDATES[k][i] for k in PARAMS} | {"steps": np.array(9)}
+        if i:
+            np.savez(f"1/clients/{name}.npz", **local)
+        else:
+            save_file(local, f"1/clients/{name}.safetensors")
+    rows = [f"{size};{name}" for name, size in zip(NAMES, SIZES, strict=True)]
+    Path("sizes.csv").write_text("\n".join(["Our clients", "", "Samples;CLIENT", *rows[::-1]]))
+    np.savez("val.npz", x=VALIDATION[0], y=VALIDATION[1])
+
+
+def test_one_round_gives_the_shapley_values_under_the_files_names(capsys):
+    np.savez("1/clients/broken.npz", **PARAMS | {"b": PARAMS["b"] * np.nan}, steps=np.array(1))
+    Path("sizes.csv").write_text(Path("sizes.csv").read_text() + "\n5;broken\n")
+    cli.main([*ONE.split(), "--budget", "10"])
+    assert "'broken' excluded for an update that is not finite" in capsys.readouterr().err
+    values = tables.read(Path("out/values.csv"))
+    assert values["client"].tolist() == [*NAMES, "broken"] and values["noisy"].isna().all()
+    close([values["value"], values["total"]], [[*EXACT, 0]] * 2)
+    assert values["rank"][3] == 4 and "\n'=1+1," in Path("out/payouts.csv").read_text()
+    assert json.loads(Path("out/run.json").read_text())["command"] == "score"
+
+
+def test_a_folder_of_rounds_in_numeric_order_with_a_client_that_leaves():
+    for name in ("round_2", "round_10"):
+        shutil.copytree("1", f"rounds/{name}")
+    Path("rounds/round_10/clients/007.safetensors").unlink()
+    cli.main([*SHARED.split(), "--rounds", "rounds"])
+    later = brute_shapley(lambda s: numpy_value(PARAMS, UPDATES, SIZES, [i + 1 for i in s]), 2)
+    close(pd.read_csv("out/history.csv")["value"], [*EXACT, *later])
+    close(pd.read_csv("out/values.csv")["total"], EXACT + np.append(0, later))
+
+
+def client(**arrays):
+    return lambda: np.savez("1/clients/=1+1.npz", **arrays)
+
+
+def sizes(text):
+    return lambda: Path("sizes.csv").write_text(f"client,samples\n{text}")
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (client(**PARAMS), "=1+1.npz lacks the key steps"),
+        (client(**PARAMS | {"b": np.ones(4)}, steps=1), "=1+1.npz: b has shape (4,)"),
+        (client(w=np.array([{}])), "pickled"),
+        (lambda: Path("1/clients/x.pt").touch(), "x.pt is a pickle"),
+        (lambda: Path("1/clients/007.safetensors").write_bytes(b"\xff" * 20), "007.safetensors"),
+        (sizes("007,1\n"), "no row for the client '<script>'"),
+        (sizes("007,1.200\n"), "line 2: samples '1.200' is ambiguous"),
+        (sizes("007,-1\n"), "is not a count"),
+        (lambda: np.savez("val.npz", x=VALIDATION[0]), "val.npz has no array y"),
+        (lambda: np.savez("val.npz", x=np.ones((37, 5)), y=VALIDATION[1]), "apply fails on"),
+    ],
+)
+def test_bad_files_get_one_line_and_leave_nothing(damage, message, capsys):
+    damage()
+    with pytest.raises(SystemExit):
+        cli.main(ONE.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not Path("out").exists()

@@ -1,0 +1,102 @@
+"""The adapters against the frameworks' own training steps, on batches with no padding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import fedjax_value as fv
+from tests.toys import KEY, VALIDATION, close, federation
+
+CLIENTS = federation([5, 7])
+X, Y = CLIENTS.x, CLIENTS.y
+
+
+class Linen(nn.Module):
+    drop: float = 0.0
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.BatchNorm(not train, momentum=0.5)(nn.Dense(6)(x))
+        return nn.Dense(3)(nn.Dropout(self.drop, deterministic=not train)(jnp.tanh(x)))
+
+
+class Nnx(nnx.Module):
+    def __init__(self, drop=0.0):
+        rngs = nnx.Rngs(0)
+        self.first, self.norm = (
+            nnx.Linear(4, 6, rngs=rngs),
+            nnx.BatchNorm(6, momentum=0.5, rngs=rngs),
+        )
+        self.drop, self.last = nnx.Dropout(drop, rngs=rngs), nnx.Linear(6, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.drop(jnp.tanh(self.norm(self.first(x)))))
+
+
+def adapted(kind, drop=0.0):
+    return (
+        fv.from_nnx(Nnx(drop))
+        if kind == "nnx"
+        else (fv.from_linen(Linen(drop)), Linen().init(KEY, X))
+    )
+
+
+def own_step(kind, params, x, y):
+    """The first client's model after one step, and its outputs in evaluation."""
+    if kind == "nnx":
+        net = Nnx()
+        slope = nnx.grad(lambda net: fv.cross_entropy(net(x), y).mean())(net)
+        nnx.update(net, jax.tree.map(lambda p, g: p - 0.1 * g, nnx.state(net, nnx.Param), slope))
+        net.eval()
+        return net(VALIDATION[0])
+
+    def loss(weights):
+        z, stats = Linen().apply(params | {"params": weights}, x, True, mutable=["batch_stats"])
+        return fv.cross_entropy(z, y).mean(), stats
+
+    slope, stats = jax.grad(loss, has_aux=True)(params["params"])
+    weights = jax.tree.map(lambda p, g: p - 0.1 * g, params["params"], slope)
+    return Linen().apply({"params": weights, **stats}, VALIDATION[0])
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_padding_stays_out_of_the_statistics_and_coalitions_use_the_running_ones(kind):
+    model, params = adapted(kind)
+    fed = fv.fedavg(model, learning_rate=0.1, batch_size=16, local_epochs=1)
+    state, round = fed.step(fed.init(params, KEY), CLIENTS)
+    game = fv.RoundGame(model, params, round.updates, round.sizes, VALIDATION)
+    alone, both = game.outputs([[1, 0], [5 / 12, 7 / 12]])
+    close(alone, jax.jit(own_step, static_argnums=0)(kind, params, X[:5], Y[:5]), 1e-4)
+    close(both, model.apply(state.params, VALIDATION[0]), 1e-4)
+    assert len(jax.tree.leaves(model.trainable_part(params))) == 6
+    if kind == "nnx":
+        nnx.update(net := Nnx(), state.params)
+        net.eval()
+        close(net(VALIDATION[0]), both, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_dropout_follows_the_step_s_key_and_sample_values_follow_real_retraining(kind):
+    model, params = adapted(kind, 0.3)
+    first, again, other = (model.train(params, X, jax.random.key(s), Y >= 0)[0] for s in (0, 0, 1))
+    assert np.array_equal(first, again) and not np.allclose(first, other)
+    fed = fv.fedavg(model, learning_rate=0.1, batch_size=4, local_epochs=1)
+
+    def loss(weights):
+        run = fv.simulate(fed, params, CLIENTS, KEY, rounds=2, sample_weights=weights)
+        return fed.local.objective.value(run.params, VALIDATION)
+
+    rises = [(loss(1 - nudge) - loss(1 + nudge)) / 0.1 for nudge in 0.05 * np.eye(12)[:4]]
+    close(
+        fv.exact_influence(fed, params, CLIENTS, VALIDATION, KEY, rounds=2).values[:4], rises, 2e-4
+    )
+
+
+def test_the_wrong_kind_of_module_or_of_params_is_named():
+    with pytest.raises(fv.InputError, match="takes a Linen module"):
+        fv.from_linen(Nnx())
+    with pytest.raises(fv.InputError, match="not only its"):
+        fv.fedavg(fv.from_linen(Linen())).init({"Dense_0": {"kernel": X}}, KEY)

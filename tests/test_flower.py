@@ -1,0 +1,102 @@
+"""The wrapper under Flower's own `start` loop, with nodes that answer in this process."""
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as strategies
+from flwr.supercore.task_identity import TaskIdentity
+
+import fedjax_value as fv
+from fedjax_value.flower import ValuedStrategy
+from tests.toys import VALIDATION, close, linear, model
+
+A, B, NOISY, FAILING = NODES = [2**64 - 1, 2**63 + 5, 2**40, 7]
+SIZES = dict(zip(NODES, [10, 30, 20, 15], strict=True))
+STEPS = {node: {"w": 0.3 * np.eye(4, 3, dtype="f4"), "b": np.zeros(3, "f4")} for node in NODES}
+STEPS[NOISY] = {name: 5 * leaf for name, leaf in model(5).items()}
+
+
+@pytest.fixture(autouse=True)
+def inside_an_app(monkeypatch):
+    for name in ("task_id", "run_id", "node_id"):
+        monkeypatch.setattr(TaskIdentity, f"_{name}", 1)
+
+
+def record(arrays):
+    return ArrayRecord({name: Array(leaf) for name, leaf in arrays.items()})
+
+
+def arrays(record):
+    return {name: array.numpy() for name, array in record.items()}
+
+
+class Nodes:
+    """Each adds its step to the model. FAILING fails from round 2, when `late` ones join."""
+
+    def __init__(self, steps=STEPS, late=()):
+        self.steps, self.late, self.asked = steps, late, []
+
+    def get_node_ids(self):
+        return [node for node in NODES if self.asked or node not in self.late]
+
+    def send_and_receive(self, messages, timeout):
+        if messages := list(messages):
+            self.asked.append({message.metadata.dst_node_id for message in messages})
+        return [self.answer(message) for message in reversed(messages)]
+
+    def answer(self, message):
+        node = message.metadata.dst_node_id
+        if node == FAILING and len(self.asked) > 1:
+            return Message(Error(0, "out of memory"), reply_to=message)
+        local = {k: p + self.steps[node][k] for k, p in arrays(message.content["arrays"]).items()}
+        content = {"arrays": record(local), "sizes": MetricRecord({"num-examples": SIZES[node]})}
+        return Message(RecordDict(content), reply_to=message)
+
+
+def run(nodes, rounds=2, inner=strategies.FedAvg, **options):
+    options = {"method": "exact", "metric": fv.negative_loss} | options
+    strategy = ValuedStrategy(inner(fraction_evaluate=0), linear, VALIDATION, **options)
+    return strategy, arrays(strategy.start(nodes, record(model()), rounds).arrays)
+
+
+def by_hand(*cohorts):
+    params, totals = model(), dict.fromkeys(NODES, 0.0)
+    for cohort in cohorts:
+        updates = {k: np.stack([STEPS[node][k] for node in cohort]) for k in params}
+        sizes = np.array([SIZES[node] for node in cohort])
+        game = fv.RoundGame(linear, params, updates, sizes, VALIDATION, metric=fv.negative_loss)
+        for node, value in zip(cohort, fv.exact_shapley(game).values.tolist(), strict=True):
+            totals[node] += value
+        params = {
+            k: p + np.tensordot(sizes / sizes.sum(), updates[k], 1) for k, p in params.items()
+        }
+    return totals, params
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_totals_by_node_as_one_joins_and_one_fails(host):
+    strategy, params = run(Nodes(late=[B]), host=host)
+    close([strategy.totals, params], by_hand([A, NOISY, FAILING], [A, B, NOISY]), 1e-4)
+    assert min(strategy.totals, key=strategy.totals.get) == NOISY
+
+
+def test_a_reply_that_is_not_finite_reaches_neither_the_values_nor_the_model():
+    broken = STEPS | {NOISY: STEPS[A] | {"b": np.full(3, np.nan, "f4")}}
+    with pytest.warns(fv.ValuationWarning, match=f"node {NOISY} excluded: its model is not finite"):
+        strategy, params = run(Nodes(broken), 1)
+    close([strategy.totals, params], by_hand([A, B, FAILING]), 1e-4)
+
+
+def test_a_policy_selects_and_weighs():
+    _, params = run(nodes := Nodes(), policy=fv.policies.duo_selection(share=0.75))
+    assert nodes.asked == [set(NODES), {A, B, FAILING}]
+    close(params["w"], model()["w"] + 2 * STEPS[A]["w"])
+    strategy, params = run(Nodes(), 1, policy=fv.policies.fedsv())
+    shares = {node: np.exp(total) for node, total in strategy.totals.items()}
+    step = sum(share * STEPS[node]["w"] for node, share in shares.items()) / sum(shares.values())
+    close(params["w"], model()["w"] + step / 2)
+
+
+def test_an_inner_strategy_that_takes_no_weighted_mean_is_warned_of():
+    with pytest.warns(fv.ValuationWarning, match="FedMedian does not take the weighted mean"):
+        run(Nodes(), 1, strategies.FedMedian)

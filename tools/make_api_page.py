@@ -1,0 +1,85 @@
+"""Write docs/api.md from the docstrings: `python tools/make_api_page.py`."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import fedjax_value as fv
+from fedjax_value import flower
+
+PAGE = Path(__file__).parents[1] / "docs/api.md"
+SECTIONS = {
+    "client_value": "Client values",
+    "sample_value": "Sample values",
+    "training": "Training",
+    "policies": "Policies and payouts",
+    "data": "Data and scenarios",
+    "models": "Models",
+    "core": "Metrics, records and execution",
+    "flower": "Flower",
+}
+
+
+def public() -> Iterator[tuple[str, Any]]:
+    """Each public function and class, under the name by which it is reached."""
+    for name in fv.__all__:
+        item = getattr(fv, name)
+        if not isinstance(item, ModuleType):
+            yield f"fv.{name}", item
+            continue
+        for inner, member in vars(item).items():
+            own = getattr(member, "__module__", "").startswith(item.__name__)
+            if own and not inner.startswith("_") and callable(member):
+                yield f"fv.{name}.{inner}", member
+    yield "fedjax_value.flower.ValuedStrategy", flower.ValuedStrategy
+
+
+def call(name: str, node: ast.FunctionDef) -> str:
+    """A signature as it stands in the source, without its types."""
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    if any(getattr(mark, "id", "") == "property" for mark in node.decorator_list):
+        return name
+    return f"{name}({re.sub(r'^(self|cls)(, )?', '', ast.unparse(node.args))})"
+
+
+def prose(node: Any) -> str:
+    """A docstring as Markdown: its indented lists of names become bullets."""
+    text = re.sub(r"(?m)^    (\w+(, \w+)*): ", r"- `\1`: ", ast.get_docstring(node) or "")
+    text = re.sub(r"(?m)^(Args|Attributes|Returns):$", r"\1:\n", re.sub(r"(?m)^ +", "", text))
+    return re.sub(r"(?s)\n\n>>>.*", "", text)
+
+
+def entry(name: str, item: Any) -> str:
+    """One function, or one class with its methods."""
+    (node,) = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(item)))).body
+    if isinstance(node, ast.FunctionDef):
+        return f"### {name}\n\n`{call(name, node)}`\n\n{prose(node)}\n"
+    lines = [f"### {name}\n\n{prose(node)}\n"]
+    for method in node.body:
+        named = isinstance(method, ast.FunctionDef) and not re.match("_(?!_init__)", method.name)
+        if named and prose(method):
+            own = name if method.name == "__init__" else f".{method.name}"
+            lines.append(f"**`{call(own, method)}`** {prose(method)}\n")
+    return "\n".join(lines)
+
+
+def page() -> str:
+    """The whole reference."""
+    parts = ["# API reference\n\nMade from the docstrings by `tools/make_api_page.py`.\n"]
+    for package, title in SECTIONS.items():
+        parts.append(f"## {title}\n")
+        parts += [
+            entry(n, item) for n, item in public() if item.__module__.split(".")[1] == package
+        ]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
