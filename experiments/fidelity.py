@@ -1,8 +1,10 @@
 """How near each method comes to the exact Shapley value, on real rounds. See `--help`."""
 
+import collections
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +18,8 @@ import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import console, methods
 from fedjax_value.commands.federation import MODELS, Federation, federate
-from fedjax_value.commands.options import Options, check_counts, check_seed, with_preset
+from fedjax_value.commands.jobs import work_through
+from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed, with_preset
 from fedjax_value.commands.recording import Recording
 from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import folder, plots, scores, tables
@@ -30,7 +33,7 @@ SETTINGS = methods.Settings(tau=1.0, check=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Fidelity(Options):
+class Fidelity(Resuming, Options):
     """Compare every method with the exact Shapley value, at 5 users and at 10."""
 
     parts: tuple[str, ...] = ("five", "ten")
@@ -51,7 +54,7 @@ class Fidelity(Options):
     """ten: draws of each sampler on each game."""
     seed: int = 0
     cache: Path | None = None
-    """A folder that keeps the evaluated games, so that a stopped or repeated run reuses them."""
+    """A folder that keeps the evaluated games, so that other runs reuse them."""
 
 
 def recordings(
@@ -226,21 +229,26 @@ def main(given: Fidelity) -> None:
     check_counts(options, "rounds", "late", "repeats", "samples", "validation_rows")
     check_range("--gammas", options.gammas or 0, 0, open_low=True)
     check_seed(options.seed)
-    folder.check_free(options.out, options.overwrite)
+    folder.check_out(options)
     dataset = options.dataset()
     console.say(f"Data: {dataset.name}")
     if "ten" in options.parts and not importlib.util.find_spec("shapiq"):
         console.say('shapiq is left out: install it with pip install ".[bench]"')
-    with folder.results("fidelity", options, dataset) as (out, _), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Truncation zeroes whole rounds, which the errors show.
-        for part in options.parts:
-            (measure, report), rows = PARTS[part], []
-            with console.progress_bar(part, len(options.gammas)) as advance:
-                for gamma in options.gammas:
-                    rows += measure(options, dataset, gamma)
-                    advance(f"gamma {gamma:g}")
-            tables.write(pd.DataFrame(rows), out / f"{part}.csv")
-            report(pd.DataFrame(rows), out, f"{dataset.name}, {options.model}")
+
+    def rows(part: str, gamma: float) -> list[dict[str, Any]]:
+        # Truncation zeroes whole rounds, which the errors show.
+        with warnings.catch_warnings(action="ignore"):
+            return [*PARTS[part][0](options, dataset, gamma)]
+
+    grid = [*itertools.product(dict.fromkeys(options.parts), options.gammas)]
+    jobs = [(f"{part}, gamma {g:g}", functools.partial(rows, part, g)) for part, g in grid]
+    with folder.resumable("fidelity", options, dataset, page=False) as (out, _, checkpoint):
+        found = collections.defaultdict(list)
+        for (part, _), made in zip(grid, work_through("run", jobs, checkpoint), strict=True):
+            found[part] += made
+        for part, made in found.items():
+            tables.write(pd.DataFrame(made), out / f"{part}.csv")
+            PARTS[part][1](pd.DataFrame(made), out, f"{dataset.name}, {options.model}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Ripple Shapley's case study: clients come and go, and are paid in each round. See `--help`."""
 
 import dataclasses
+import types
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import console, flipped
-from fedjax_value.commands.options import with_preset
+from fedjax_value.commands.options import Resuming, with_preset
 from fedjax_value.core.checks import check_count, check_range
 from fedjax_value.results import folder, plots, tables
 
@@ -23,7 +24,7 @@ TRACKED = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pricing(flipped.Flipped):
+class Pricing(Resuming, flipped.Flipped):
     """Price every client live, while a share from 0.5 to 1 of them takes part in each round.
 
     Two clients leave for good a third of the way in. Two more, "early" and "late", hold the same
@@ -123,34 +124,38 @@ def main(given: Pricing) -> None:
         prices=True,
         track=tracked,
     )
-    state = method.init(fed.init(f.params, f.key), clients, cohort_size=len(clients))
+    first = method.init(fed.init(f.params, f.key), clients, cohort_size=len(clients))
+    ripple = types.SimpleNamespace(kept=first)
+    policy = fv.Policy(select=lambda _, number, key: present[int(number)])
 
-    with folder.results("pricing", options, dataset) as (out, _):
-        with console.brief_warnings(), console.progress_bar("round", options.rounds) as advance:
+    with folder.resumable("pricing", options, dataset, page=False) as (out, _, checkpoint):
+        with (
+            console.brief_warnings(),
+            console.progress_bar("round", options.rounds, checkpoint.step) as advance,
+        ):
 
-            def price(report: fv.Report) -> pd.DataFrame:
-                nonlocal state
-                state = method.step(state, clients, report.round, report.state)
-                number, (drop, ripple) = int(report.round.index), np.asarray(state.prices).T
+            def price(report: fv.Report) -> dict[str, Any]:
+                ripple.kept = method.step(ripple.kept, clients, report.round, report.state)
+                number, (now, later) = int(report.round.index), np.asarray(ripple.kept.prices).T
                 advance(f"test accuracy {f.test_accuracy(report.state.params):.3f}")
-                return pd.DataFrame(
-                    {
-                        "round": number,
-                        "client": clients.ids,
-                        "present": present[number] * 1,
-                        "drop": drop,
-                        "ripple": ripple,
-                        "price": drop + ripple,
-                        "payout": np.asarray(fv.payouts(drop + ripple, options.budget)),
-                    }
-                )
+                return {
+                    "round": number,
+                    "client": list(clients.ids),
+                    "present": present[number] * 1,
+                    "drop": now,
+                    "ripple": later,
+                    "price": now + later,
+                    "payout": np.asarray(fv.payouts(now + later, options.budget)),
+                }
 
-            policy = fv.Policy(select=lambda _, number, key: present[int(number)])
-            run = fv.simulate(
-                fed, f.params, clients, f.key, rounds=options.rounds, policy=policy, on_round=price
-            )
-        prices = pd.concat([entry.notes for entry in run.history])
-        terms = jax.device_get(method.finalize(state, clients).trajectories)
+            hooks = {
+                "policy": policy,
+                "on_round": price,
+                "checkpoint": checkpoint.including(ripple),
+            }
+            run = fv.simulate(fed, f.params, clients, f.key, rounds=options.rounds, **hooks)
+        prices = pd.concat([pd.DataFrame(entry.notes) for entry in run.history])
+        terms = jax.device_get(method.finalize(ripple.kept, clients).trajectories)
         paths = pd.DataFrame(
             {
                 "sample": f.rows[row],

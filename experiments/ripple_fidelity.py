@@ -1,7 +1,9 @@
 """Sample values against really removing samples and training again. See `--help`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import console, flipped
 from fedjax_value.commands.federation import Federation
-from fedjax_value.commands.options import check_seed, with_preset
+from fedjax_value.commands.jobs import work_through
+from fedjax_value.commands.options import Resuming, check_seed, with_preset
 from fedjax_value.core.checks import check_count
 from fedjax_value.results import folder, plots, scores, tables
 
@@ -25,7 +28,7 @@ EXACT = "exact influence, trajectory"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RippleFidelity(flipped.Flipped):
+class RippleFidelity(Resuming, flipped.Flipped):
     """Remove samples one at a time, retrain, and see which values foretold the rise in loss.
 
     The truth is the rise in the validation loss, summed over the rounds, when a sample's weight is
@@ -84,16 +87,12 @@ def candidates(options: Any, fed: fv.FedAvg, f: Federation) -> Iterator[tuple[st
                 yield variant, setting, value, ripple(variant, **{setting: value}).values
 
 
-def measure(options: Any, dataset: fv.Dataset, seed: int, advance: Callable[[str], None]) -> Any:
-    fed, f, corrupted = flipped.build(options, dataset, seed)
-    chosen = np.random.default_rng(seed).permutation(len(corrupted))[: options.removals]
-    whole, rises = retrained(fed, f, options.rounds, None), []
-    for sample in chosen:
-        rises.append(retrained(fed, f, options.rounds, sample) - whole)
-        advance(f"seed {seed}")
+def measure(seed: int, corrupted: np.ndarray, chosen: np.ndarray, results: Iterator[Any]) -> Any:
+    """Score one seed's methods. `results` has its candidates, its whole run, and its removals."""
+    found, whole = next(results), next(results)
+    rises = [losses - whole for losses in itertools.islice(results, len(chosen))]
     summed, final = np.sum(rises, 1), np.array(rises)[:, -1]
     points, rows = {"seed": seed, "corrupted": corrupted[chosen] * 1, "retraining": summed}, []
-    found = list(candidates(options, fed, f))
     exact = next(values for method, *_, values in found if method == EXACT)
     for method, setting, value, values in found:
         values = np.asarray(values)
@@ -150,16 +149,24 @@ def main(given: RippleFidelity) -> None:
     check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
     dataset = flipped.load(options)
     console.say(f"Data: {dataset.name}")
-    seeds, removals = (
-        range(options.seed, options.seed + options.repeats),
-        min(options.removals, options.samples or np.inf, len(dataset.y_train)),
-    )
-    with folder.results("ripple-fidelity", options, dataset) as (out, _):
-        with (
-            console.brief_warnings(),
-            console.progress_bar("removal", len(seeds) * removals) as advance,
-        ):
-            results = [measure(options, dataset, seed, advance) for seed in seeds]
+    build = functools.lru_cache(1)(functools.partial(flipped.build, options, dataset))
+
+    def value(seed: int) -> Any:
+        return [*candidates(options, *build(seed)[:2])]
+
+    def retrain(seed: int, removed: int | None) -> np.ndarray:
+        return retrained(*build(seed)[:2], options.rounds, removed)
+
+    plans, jobs = [], []
+    for seed in range(options.seed, options.seed + options.repeats):
+        corrupted = build(seed)[2]
+        chosen = np.random.default_rng(seed).permutation(len(corrupted))[: options.removals]
+        plans.append((seed, corrupted, chosen))
+        jobs.append((f"seed {seed}", functools.partial(value, seed)))
+        jobs += [(f"seed {seed}", functools.partial(retrain, seed, row)) for row in (None, *chosen)]
+    with folder.resumable("ripple-fidelity", options, dataset, page=False) as (out, _, checkpoint):
+        done = iter(work_through("run", jobs, checkpoint))
+        results = [measure(*plan, done) for plan in plans]
         table, points = (pd.concat(parts) for parts in zip(*results, strict=True))
         tables.write(table, out / "summary.csv")
         tables.write(points, out / "removals.csv")

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 
 import jax
@@ -42,3 +43,25 @@ def compilations():
         names += _compilations[start:]
 
     return watch
+
+
+@pytest.fixture
+def interrupted(monkeypatch):
+    """`with interrupted(saves):` expects the block to end by Ctrl-C, after so many checkpoints."""
+    from fedjax_value.training.checkpoint import Store
+
+    @contextlib.contextmanager
+    def stop(saves):
+        counter, save = itertools.count(1), Store.save
+
+        def last(*arguments):
+            save(*arguments)
+            if next(counter) == saves:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)) as end:
+            patch.setattr(Store, "save", last)
+            yield
+        assert getattr(end.value, "code", 130) == 130
+
+    return stop

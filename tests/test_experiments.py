@@ -12,9 +12,14 @@ SCRIPTS = Path(__file__).parents[1] / "experiments"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, interrupted):
     def script(name, flags, table):
-        monkeypatch.setattr(sys, "argv", [name, *flags.split(), "--out", str(tmp_path)])
+        """The table of a run that is stopped and resumed."""
+        more = ["--out", str(tmp_path), "--resume"]
+        monkeypatch.setattr(sys, "argv", [name, *flags.split(), *more, "--save-every", "0"])
+        with interrupted(2):
+            runpy.run_path(str(SCRIPTS / name), run_name="__main__")
+        del sys.argv[-2:]
         runpy.run_path(str(SCRIPTS / name), run_name="__main__")
         return pd.read_csv(tmp_path / table)
 

@@ -1,6 +1,7 @@
 """Write docs/api.md from the docstrings: `python tools/make_api_page.py`."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -56,12 +57,24 @@ def prose(node: Any) -> str:
     return re.sub(r"(?s)\n\n>>>.*", "", text)
 
 
+def constructor(name: str, item: type) -> str:
+    """How a dataclass is called, with `=…` after each field that has a default."""
+    if not dataclasses.is_dataclass(item):
+        return ""
+    words = []
+    for field in inspect.signature(item).parameters.values():
+        if field.kind is field.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        words.append(field.name + "=…" * (field.default is not field.empty))
+    return f"`{name}({', '.join(words)})`\n\n"
+
+
 def entry(name: str, item: Any) -> str:
     """One function, or one class with its methods."""
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(item)))).body
     if isinstance(node, ast.FunctionDef):
         return f"### {name}\n\n`{call(name, node)}`\n\n{prose(node)}\n"
-    lines = [f"### {name}\n\n{prose(node)}\n"]
+    lines = [f"### {name}\n\n{constructor(name, item)}{prose(node)}\n"]
     for method in node.body:
         named = isinstance(method, ast.FunctionDef) and not re.match("_(?!_init__)", method.name)
         if named and prose(method):

@@ -15,6 +15,7 @@ import numpy as np
 from fedjax_value.client_value.round_game import RoundGame
 from fedjax_value.commands import console, methods, round_files
 from fedjax_value.commands.budget import Budget
+from fedjax_value.commands.jobs import work_through
 from fedjax_value.commands.options import Output, Resuming, check_seed
 from fedjax_value.commands.round_files import RoundFiles
 from fedjax_value.core import metrics, trees
@@ -23,7 +24,6 @@ from fedjax_value.core.round import Estimate
 from fedjax_value.data.sources.files import first_line
 from fedjax_value.data.sources.weights import load_weights
 from fedjax_value.results import folder, plots, tables
-from fedjax_value.training.checkpoint import Store
 from fedjax_value.training.history import Entry
 from fedjax_value.training.ledger import Ledger
 from fedjax_value.training.outside import stack_updates
@@ -82,23 +82,19 @@ def main(given: Score) -> None:
     apply, validation = _function(options.model), round_files.validation(options.validation)
     sizes = {name: size for round in rounds for name, size in round.sizes.items()}
     source = round_files.describe(options.rounds or options.clients, rounds, options.validation)
+    positions = {name: i for i, name in enumerate(sizes)}
+
+    def entry(number: int) -> Any:
+        began, round = time.perf_counter(), rounds[number]
+        key = jax.random.fold_in(jax.random.key(options.seed), number)
+        estimate, notes = _value(options, apply, validation, round, key)
+        cohort = np.array([positions[name] for name in round.clients])
+        seconds = time.perf_counter() - began
+        return Entry(cohort, {options.method: estimate}, seconds, notes).to_log()
+
+    jobs = [(round.name, functools.partial(entry, i)) for i, round in enumerate(rounds)]
     with folder.resumable("score", options, source) as (out, figures, checkpoint):
-        store, positions = Store(checkpoint), {name: i for i, name in enumerate(sizes)}
-        history = [*map(Entry.from_log, store.load(None)[1] or [])]
-        with (
-            console.brief_warnings(),
-            console.progress_bar("round", len(rounds), len(history)) as advance,
-        ):
-            for number in range(len(history), len(rounds)):
-                began, round = time.perf_counter(), rounds[number]
-                key = jax.random.fold_in(jax.random.key(options.seed), number)
-                estimate, notes = _value(options, apply, validation, round, key)
-                cohort = np.array([positions[name] for name in round.clients])
-                seconds = time.perf_counter() - began
-                history.append(Entry(cohort, {options.method: estimate}, seconds, notes))
-                if store.due(last=False):
-                    store.save(len(history), None, [entry.to_log() for entry in history])
-                advance(round.name)
+        history = [*map(Entry.from_log, work_through("round", jobs, checkpoint))]
         figures |= history[-1].notes
         _write(options, history, sizes, out)
 

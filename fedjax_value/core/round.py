@@ -40,6 +40,11 @@ class Round:
         """The participants that count: those with samples and a finite update."""
         return included(self.params, self.updates, self.sizes)
 
+    @property
+    def shares(self) -> Float[Array, " m"]:
+        """The weights of plain FedAvg: each one's share of the included participants' samples."""
+        return trees.shares(self.sizes.astype(float), self.included)
+
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -57,9 +57,9 @@ class Finished(Exception):
 
 @contextlib.contextmanager
 def resumable(
-    command: str, options: Any, dataset: Dataset
+    command: str, options: Any, dataset: Dataset, *, page: bool = True
 ) -> Iterator[tuple[Path, dict[str, Any], Checkpoint]]:
-    """As `results`, with a checkpoint that is kept until the run ends, and with `report.html`."""
+    """As `results`, with a checkpoint that is kept until the run ends. `page` adds the report."""
     record = describe(command, options, dataset)
     out = _choose(options.out or (_latest(record) if options.resume else None), command)
     store, started = out / UNFINISHED, _started(out) if options.resume else {}
@@ -81,7 +81,8 @@ def resumable(
     try:
         with results(command, options, dataset) as (scratch, figures):
             yield scratch, figures, checkpoint
-            report.write(scratch, as_json(record))
+            if page:
+                report.write(scratch, as_json(record))
     except BaseException:
         if checkpoint.step:
             print(f"Saved. To go on, add: --resume --out {out}", file=sys.stderr)

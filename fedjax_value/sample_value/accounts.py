@@ -68,16 +68,15 @@ class Past:
     cohort: Int[Array, " m"]
     tasks: Task
     shares: Float[Array, " m"]
-    gradient: Float[Array, " d"]
+    gradient: Any
     updates: PyTree
 
     @classmethod
     def of(cls, fed: FedAvg, key: Array, clients: Clients, round: Round, gradient: Any) -> "Past":
         """From a round of the run that `key` started."""
         tasks = fed.tasks(State(round.params, key, round.index), clients, round.cohort)
-        shares = trees.shares(round.sizes.astype(float), round.included)
         updates = trees.floats(round.params, round.updates)
-        return cls(round.params, round.index, round.cohort, tasks, shares, gradient, updates)
+        return cls(round.params, round.index, round.cohort, tasks, round.shares, gradient, updates)
 
     @property
     def live(self) -> Array:

@@ -24,7 +24,8 @@ from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues
-from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.checkpoint import Store, as_checkpoint, fingerprint
+from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.history import Report
 from fedjax_value.training.local import LocalTraining, Progress, Task
 from fedjax_value.training.loop import simulate
@@ -44,6 +45,7 @@ def exact_influence(
     rounds: int = 20,
     target: str = "final",
     on_round: Callable[[Report], Any] | None = None,
+    checkpoint: Any = None,
 ) -> SampleValues:
     """−∂target/∂weight for every sample, through the whole run and any Optax optimiser.
 
@@ -60,6 +62,7 @@ def exact_influence(
         target: "final" is the validation loss after the last round. "trajectory" is its sum over
             the rounds, which Ripple Shapley approximates.
         on_round: Called with a `Report` after each round of the forward pass.
+        checkpoint: As in `fv.simulate`. Both passes are saved, each in a subfolder.
     """
     check_choice("target", target, ("final", "trajectory"))
     local, params, data = fed.local, trees.as_arrays(params), as_validation(validation_set)
@@ -72,22 +75,37 @@ def exact_influence(
         "run fewer rounds, or use fv.ripple_shapley",
     )
 
-    def keep(report: Report) -> Past:
+    moving = jax.tree.structure(trees.floats(params, params))
+
+    def keep(report: Report) -> Any:
         if on_round:
             on_round(report)
-        return dataclasses.replace(Past.of(fed, key, clients, report.round, None), updates=None)
+        round = report.round
+        return jax.tree.leaves(trees.floats(params, round.params)), round.shares
 
-    run = simulate(fed, params, clients, key, rounds=rounds, on_round=keep)
-    accounts = Accounts.start(clients, 1, rounds)
-    reverse = _Reverse.of(local, clients, params, accounts.capacity)
-    adjoint = objective.gradient(run.params, data)
-    for entry in reversed(run.history):
-        past: Past = entry.notes
+    forward = store = None
+    if checkpoint is not None:
+        forward = as_checkpoint(checkpoint).within("forward")
+        settings = {"rounds": rounds, "target": target, "validation": fingerprint(data)}
+        store = Store(as_checkpoint(checkpoint).within("reverse").including(**settings))
+        forward = dataclasses.replace(forward, at_end=True).including(**settings)
+    run = simulate(fed, params, clients, key, rounds=rounds, on_round=keep, checkpoint=forward)
+    accounts, adjoint = Accounts.start(clients, 1, rounds), objective.gradient(run.params, data)
+    reverse, done = _Reverse.of(local, clients, params, accounts.capacity), 0
+    if store:
+        done, ((accounts, adjoint), _) = store.checkpoint.step, store.load((accounts, adjoint))
+    for number in reversed(range(rounds - done)):
+        cohort, (leaves, shares) = run.history[number].cohort, run.history[number].notes
+        start = State(trees.overlay(params, moving.unflatten(leaves)), key, jnp.int32(number))
+        tasks = fed.tasks(start, clients, cohort)
+        past = Past(start.params, start.round, jnp.asarray(cohort), tasks, shares, None, None)
         work = Partial(_Reverse.client, reverse, past.params, adjoint)
         earnings, changes = batched_map(work, past.tasks, local.execution, cost=past.cost)
         accounts = accounts.credit(past, earnings)
         direct = objective.gradient(past.params, data) if target == "trajectory" else None
         adjoint = _before(adjoint, past.shares, changes, direct)
+        if store and store.due(last=number == 0):
+            store.save(rounds - number, (accounts, adjoint), [])
 
     found = accounts.values(clients, run.params)
     if not np.isfinite(found.values).all():

@@ -60,6 +60,10 @@ class Checkpoint:
         names = (step.name for step in Path(self.path).glob("[0-9]*"))
         return max((int(name) for name in names if name.isdigit()), default=0)
 
+    def within(self, name: str) -> "Checkpoint":
+        """The same in a subfolder, for one stage of a run."""
+        return dataclasses.replace(self, path=Path(self.path) / name)
+
     def including(self, *companions: Companion, **config: Any) -> "Checkpoint":
         """The same, with more to keep and more to compare."""
         more = {"companions": self.companions + companions, "config": {**self.config, **config}}
@@ -118,7 +122,7 @@ class Store:
         leaves = jax.tree.leaves(self._with_companions(tree))
         # Orbax refuses empty arrays, and spends milliseconds on each: so the log is a single one.
         arrays = {str(place): _to_host(leaf) for place, leaf in enumerate(leaves) if _size(leaf)}
-        arrays["log"] = np.frombuffer(serialization.msgpack_serialize(log, in_place=True), np.uint8)
+        arrays["log"] = np.frombuffer(serialization.msgpack_serialize(log), np.uint8)
         config = as_json(self.checkpoint.config)
         record = {"format_version": FORMAT_VERSION, "config": config, "shapes": _shapes(leaves)}
         with self._orbax("write", OSError) as (ocp, manager):

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -50,15 +53,18 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_round(tmp_path):
 
 
 def test_a_write_that_fails_as_on_a_full_disk_keeps_the_last_checkpoint(tmp_path):
-    resource = pytest.importorskip("resource")
+    pytest.importorskip("resource")
     run(tmp_path, rounds=2)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="cannot write the checkpoint"):
-            run(tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    # In a process of its own, since TensorStore's other writes go on failing in the background.
+    code = f"""
+import resource, runpy
+run = runpy.run_path({__file__!r})["run"]
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+run({str(tmp_path)!r})
+"""
+    command, root = [sys.executable, "-B", "-c", code], Path(__file__).parents[2]
+    failed = subprocess.run(command, capture_output=True, text=True, cwd=root)
+    assert "OSError: cannot write the checkpoint" in failed.stderr
     same(run(tmp_path, rounds=3), run(rounds=3))
 
 
@@ -92,3 +98,15 @@ def test_sample_values_resume(tmp_path):
     with pytest.raises(fv.InputError, match="depth 2, not 3"):
         ripple(depth=3, checkpoint=tmp_path)
     assert np.array_equal(ripple(checkpoint=tmp_path).values, ripple().values)
+
+
+@pytest.mark.parametrize("saves", [2, 5])
+def test_exact_influence_resumes_in_either_pass(saves, tmp_path, interrupted):
+    def influence(**options):
+        return fv.exact_influence(FED, model(), CLIENTS, VALIDATION, KEY, rounds=3, **options)
+
+    with interrupted(saves):
+        influence(checkpoint=fv.Checkpoint(tmp_path, every=0))
+    with pytest.raises(fv.InputError, match="target"):
+        influence(checkpoint=tmp_path, target="trajectory")
+    close(influence(checkpoint=tmp_path), influence(), 0)
