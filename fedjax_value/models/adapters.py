@@ -1,8 +1,9 @@
 """Flax models as `fv.Model`s, with BatchNorm and dropout in the right mode everywhere."""
 
-import contextvars
+import dataclasses
 import functools
 import inspect
+import itertools
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,7 +27,7 @@ _MODE_ARGUMENTS = {
     "use_running_average": False,
 }
 
-_REAL_ROWS: contextvars.ContextVar[Array] = contextvars.ContextVar("real_rows")
+_TRACES = itertools.count()
 
 
 def from_linen(
@@ -44,16 +45,22 @@ def from_linen(
     Args:
         module: Any Linen module.
         train: Keyword arguments for training. By default, an argument named `train`, `training`,
-            `is_training`, `deterministic` or `use_running_average` is found and set.
+            `is_training`, `deterministic` or `use_running_average` is found and set. A name
+            that is a field of the module, and no argument, is set on the module.
         evaluate: The same for evaluation.
         rngs: The random streams that training needs.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"from_linen takes a Linen module, not {type(module).__name__}")
-    in_training, in_evaluation = _modes(module, train, evaluate)
+    fields = {field.name for field in dataclasses.fields(module)} - _arguments(module).keys()
+    in_training, in_evaluation = _modes({*_arguments(module), *fields}, train, evaluate)
+    trained, evaluated = (
+        module.clone(**{name: mode.pop(name) for name in fields & mode.keys()})
+        for mode in (in_training, in_evaluation)
+    )
 
     def apply(variables: PyTree, x: Any) -> Any:
-        return module.apply(variables, x, **in_evaluation)
+        return evaluated.apply(variables, x, **in_evaluation)
 
     def train_apply(variables: PyTree, x: Any, key: Array, mask: Array) -> tuple[Any, PyTree]:
         def masked(call: Callable, args: Any, options: Any, context: Any) -> Any:
@@ -62,11 +69,11 @@ def from_linen(
             return call(*args, **options)
 
         keys = dict(zip(rngs, jax.random.split(key, len(rngs)), strict=True))
-        mutable = [name for name in variables if name != "params"]
+        # A new name keeps nn.jit from reusing a trace that holds an earlier step's mask.
+        mutable = [*(name for name in variables if name != "params"), f"trace {next(_TRACES)}"]
         with nn.intercept_methods(masked):
-            outputs, moved = module.apply(variables, x, rngs=keys, mutable=mutable, **in_training)
-        leaves = jax.tree.leaves({**variables, **moved})
-        return outputs, jax.tree.unflatten(jax.tree.structure(variables), leaves)
+            outputs, moved = trained.apply(variables, x, rngs=keys, mutable=mutable, **in_training)
+        return outputs, _updated(variables, {**variables, **moved})
 
     return Model(apply, train_apply, _in_params_collection)
 
@@ -81,7 +88,8 @@ def from_nnx(
 
     The module itself is not changed; `nnx.update(module, params)` gives it trained ones. Its
     `nnx.Param`s are trained, and its other variables are averaged. Its random streams are drawn
-    afresh for each step, and every `BatchNorm` leaves a short batch's padding out.
+    afresh for each step, as is an argument named `rngs`. Every `BatchNorm` leaves a short batch's
+    padding out.
 
     Args:
         module: Any NNX module. It is switched by its `train()` and `eval()`.
@@ -92,7 +100,8 @@ def from_nnx(
 
     if not isinstance(module, nnx.Module):
         raise InputError(f"from_nnx takes an NNX module, not {type(module).__name__}")
-    in_training, in_evaluation = _modes(module, train, evaluate)
+    in_training, in_evaluation = _modes(_arguments(module), train, evaluate)
+    rngs = _arguments(module).get("rngs")
     graph, streams, params = nnx.split(nnx.clone(module), nnx.RngState, ...)
 
     def rebuilt(params: PyTree) -> Any:
@@ -100,21 +109,23 @@ def from_nnx(
 
     def apply(params: PyTree, x: Any) -> Any:
         (model := rebuilt(params)).eval()
-        return model(x, **in_evaluation)
+        needed = {"rngs": nnx.Rngs(0)} if rngs and rngs.default is rngs.empty else {}
+        return model(x, **needed | in_evaluation)
 
     def train_apply(params: PyTree, x: Any, key: Array, mask: Array) -> tuple[Any, PyTree]:
         (model := rebuilt(params)).train()
-        for path, node in nnx.iter_graph(model):
+        for path, node in list(nnx.iter_graph(model)):
             if isinstance(node, nnx.RngKey):
                 own = jax.random.fold_in(key, zlib.crc32(repr(path).encode()))
                 node.set_value(jax.random.split(own, node.shape))
             elif isinstance(node, nnx.BatchNorm):
                 object.__setattr__(node, "__class__", _masking(type(node)))
-        token = _REAL_ROWS.set(mask)
-        try:
-            return model(x, **in_training), nnx.state(model, nnx.Not(nnx.RngState))
-        finally:
-            _REAL_ROWS.reset(token)
+                # Held like the statistics, so that it passes through nnx.jit, remat and scan.
+                rows = jnp.broadcast_to(mask, (*node.mean.shape[:-1], len(mask)))
+                setattr(node, "real_rows", nnx.BatchStat(rows))  # noqa: B010
+        fresh = {"rngs": nnx.Rngs(key)} if rngs else {}
+        outputs = model(x, **fresh | in_training)
+        return outputs, _updated(params, nnx.state(model, nnx.Not(nnx.RngState)))
 
     def trainable(params: PyTree) -> PyTree:
         def flags(variable: Any) -> PyTree:
@@ -125,11 +136,20 @@ def from_nnx(
     return Model(apply, train_apply, trainable), params
 
 
-def _modes(module: Any, train: Any, evaluate: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    named = inspect.signature(module.__call__).parameters
+def _arguments(module: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(module.__call__).parameters
+
+
+def _modes(named: Any, train: Any, evaluate: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     found = {name: value for name, value in _MODE_ARGUMENTS.items() if name in named}
     opposite = {name: not value for name, value in found.items()}
     return dict(found if train is None else train), dict(opposite if evaluate is None else evaluate)
+
+
+def _updated(params: PyTree, state: PyTree) -> PyTree:
+    """`params` with the leaves of `state`, less those that the call added, as `sow` does."""
+    leaves = dict(jax.tree.leaves_with_path(state))
+    return jax.tree.map_with_path(lambda path, _: leaves[path], params)
 
 
 def _in_params_collection(variables: PyTree) -> PyTree:
@@ -140,10 +160,10 @@ def _in_params_collection(variables: PyTree) -> PyTree:
 
 @functools.cache
 def _masking(norm: type) -> type:
-    """A subclass of an NNX BatchNorm that takes its mask from the step in progress."""
+    """A subclass of an NNX BatchNorm that takes its mask from its own `real_rows`."""
 
     def __call__(self: Any, *args: Any, **options: Any) -> Array:
-        return norm.__call__(self, *args, **_with_mask(_REAL_ROWS.get(), args, options))
+        return norm.__call__(self, *args, **_with_mask(self.real_rows[...], args, options))
 
     return type(norm)(norm.__name__, (norm,), {"__call__": __call__})
 

@@ -100,3 +100,63 @@ def test_the_wrong_kind_of_module_or_of_params_is_named():
         fv.from_linen(Nnx())
     with pytest.raises(fv.InputError, match="not only its"):
         fv.fedavg(fv.from_linen(Linen())).init({"Dense_0": {"kernel": X}}, KEY)
+
+
+class Field(nn.Module):
+    train: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        self.sow("losses", "size", (x**2).mean())
+        return nn.BatchNorm(not self.train, momentum=0.5)(x)
+
+
+class Jitted(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        return JittedField(train)(x)
+
+
+JittedField = nn.jit(Field)
+
+
+class Remat(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+
+    @nnx.remat
+    def __call__(self, x):
+        return self.norm(x)
+
+
+class Stacked(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.vmap(lambda _: Remat())(jnp.arange(2))
+
+    def __call__(self, x):
+        return nnx.scan(lambda x, layer: (x, layer(x)))(x, self.layers)[1][-1]
+
+
+@pytest.mark.parametrize("kind", [Field, Jitted, Remat, Stacked])
+def test_each_step_has_its_own_mask_in_transformed_modules_and_with_a_mode_field(kind):
+    linen = issubclass(kind, nn.Module)
+    model, params = (fv.from_linen(kind()), kind().init(KEY, X)) if linen else fv.from_nnx(kind())
+    for real in (5, 9):
+        z, moved = jax.jit(lambda mask: model.train(params, X, KEY, mask))(jnp.arange(12) < real)
+        mean, variance = X[:real].mean(0), X[:real].var(0)
+        close(z, (X - mean) / np.sqrt(variance + 1e-5), 1e-4)
+        close(model.apply(moved, X), (X - mean / 2) / np.sqrt((1 + variance) / 2 + 1e-5), 1e-4)
+        assert jax.tree.structure(moved) == jax.tree.structure(params)
+
+
+def test_an_nnx_module_that_takes_its_streams_in_the_call_gets_the_step_s():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.drop = nnx.Dropout(0.5)
+
+        def __call__(self, x, rngs):
+            return self.drop(x, rngs=rngs)
+
+    model, params = fv.from_nnx(Net())
+    z, _ = model.train(params, X, KEY, Y >= 0)
+    close([z, model.apply(params, X)], [Net()(X, nnx.Rngs(KEY)), X])
