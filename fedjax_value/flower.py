@@ -34,7 +34,8 @@ class ValuedStrategy(Strategy):
     """Wraps any Flower strategy, and values the nodes' replies in each round.
 
     A node that fails is not valued in that round. A reply that is malformed, has no samples or is
-    not finite is named in a warning, and kept from the inner strategy too.
+    not finite is named in a warning, and kept from the inner strategy too. A round that the inner
+    strategy discards earns nothing.
 
     Attributes:
         ledger: The accounts, by node id. It grows as nodes appear.
@@ -118,12 +119,10 @@ class ValuedStrategy(Strategy):
         if not sound:
             return self.strategy.aggregate_train(server_round, failed)
         round, clock = self._round(server_round, sound), self._clock(server_round)
-        estimate = None
+        estimate, before = None, (self.ledger, self._memory)
         if self.policy.scores(self._memory, clock.round):
             estimate = self._value(round, clock.round_key(Stream.VALUE))
-            self.history[server_round] = tuple(r.metadata.src_node_id for r in sound), estimate
         self._enter(round, estimate)
-        self._past.append((dataclasses.replace(round, params=None, updates=None), estimate))
 
         given = self.policy.weigh(self._memory, round, estimate)
         weights = np.asarray(round.sizes if given is None else given, float)
@@ -133,6 +132,12 @@ class ValuedStrategy(Strategy):
                 _only(reply.content.metric_records)[self._size_key()] = weight
         counted = [reply for reply, weight in zip(sound, weights, strict=True) if weight]
         arrays, metrics = self.strategy.aggregate_train(server_round, [*counted, *failed])
+        if counted and arrays is None:  # As differential privacy does when a node has failed.
+            self.ledger, self._memory = before
+            return None, metrics
+        self._past.append((dataclasses.replace(round, params=None, updates=None), estimate))
+        if estimate is not None:
+            self.history[server_round] = tuple(r.metadata.src_node_id for r in sound), estimate
         if arrays is not None:
             self._compare(_as_dict(arrays), trees.mix(trees.shares(weights), round.updates))
             if given is not None and not self.policy.relative:
@@ -197,9 +202,10 @@ class ValuedStrategy(Strategy):
     def _round(self, server_round: int, replies: list[Message]) -> Round:
         cohort = self.ledger.positions(reply.metadata.src_node_id for reply in replies)
         sizes = [_only(reply.content.metric_records)[self._size_key()] for reply in replies]
-        updates = stack_updates(self._params, replies, load=_model)
+        params = {key: _as_sent(leaf, key, replies) for key, leaf in self._params.items()}
+        updates = stack_updates(params, replies, load=_model)
         parts: Any = cohort, updates, np.array(sizes, float), np.int32(server_round - 1)
-        return Round(self._params, *parts, self.ledger.roster.codes[cohort])  # pyright: ignore
+        return Round(params, *parts, self.ledger.roster.codes[cohort])  # pyright: ignore
 
     def _value(self, round: Round, key: jax.Array) -> Estimate:
         build: Any = host_game if self.host else RoundGame
@@ -234,7 +240,21 @@ def _as_dict(record: ArrayRecord) -> Arrays:
 
 
 def _model(reply: Message) -> Arrays:
-    return _as_dict(_only(reply.content.array_records))
+    record = _only(reply.content.array_records)
+    try:
+        model = _as_dict(record)
+    except (EOFError, TypeError, ValueError) as error:
+        raise InputError(f"its arrays cannot be read: {error}") from error
+    if any(leaf.dtype.kind not in "biufc" for leaf in model.values()):
+        raise InputError("its arrays must hold numbers")
+    return model
+
+
+def _as_sent(leaf: np.ndarray, key: str, replies: list[Message]) -> np.ndarray:
+    """Flower's mean makes floats of counters, such as BatchNorm's. They are still no weights."""
+    sent = (_only(reply.content.array_records)[key].numpy() for reply in replies)
+    counter = leaf.dtype.kind == "f" and all(each.dtype.kind in "iu" for each in sent)
+    return leaf.round().astype(int) if counter else leaf
 
 
 def _only(records: Any) -> Any:

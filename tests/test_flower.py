@@ -100,3 +100,53 @@ def test_a_policy_selects_and_weighs():
 def test_an_inner_strategy_that_takes_no_weighted_mean_is_warned_of():
     with pytest.warns(fv.ValuationWarning, match="FedMedian does not take the weighted mean"):
         run(Nodes(), 1, strategies.FedMedian)
+
+
+def test_a_round_that_the_inner_strategy_discards_earns_nothing():
+    def private(**options):
+        inner = strategies.FedAvg(**options)
+        return strategies.DifferentialPrivacyServerSideFixedClipping(inner, 0.0, 1e3, 4)
+
+    strategy, params = run(Nodes(), inner=private)
+    close([strategy.totals, params], by_hand(NODES), 1e-4)
+    assert list(strategy.history) == [1]
+
+
+class Rewriting(Nodes):
+    def __init__(self, rewrite):
+        super().__init__()
+        self.rewrite = rewrite
+
+    def answer(self, message):
+        if not (reply := super().answer(message)).has_error():
+            self.rewrite(reply.metadata.src_node_id, reply.content["arrays"])
+        return reply
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        Array(np.array(list("abc"))),
+        Array("float32", (3,), "numpy.ndarray", b""),
+        Array("float32", (3,), "other", b"123"),
+    ],
+)
+def test_a_reply_that_holds_no_numbers_is_left_out(array):
+    nodes = Rewriting(lambda node, sent: sent.update({"b": array} if node == NOISY else {}))
+    with pytest.warns(fv.ValuationWarning, match=f"node {NOISY} excluded: its arrays"):
+        strategy, params = run(nodes, 1)
+    close([strategy.totals, params], by_hand([A, B, FAILING]), 1e-4)
+
+
+def test_a_counter_that_flower_has_averaged_to_a_float_is_no_part_of_the_updates():
+    def count(node, sent):  # As PyTorch's BatchNorm does.
+        sent["count"] = Array(np.array(sent["count"].numpy() + SIZES[node], np.int64))
+
+    nodes, totals = Rewriting(count), []
+    nodes.steps = {node: step | {"count": np.zeros(1, int)} for node, step in STEPS.items()}
+    for grid, more in [(nodes, {"count": np.zeros(1, int)}), (Nodes(), {})]:
+        inner = strategies.FedAvg(fraction_evaluate=0)
+        strategy = ValuedStrategy(inner, linear, VALIDATION, method="duo", metric=fv.negative_loss)
+        strategy.start(grid, record(model() | more), 2)
+        totals.append(strategy.totals)
+    close(*totals)
