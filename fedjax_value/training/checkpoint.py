@@ -53,6 +53,8 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         check_range("every", self.every, 0)
+        if "://" in str(self.path):
+            raise InputError(f"a checkpoint needs a local or mounted folder, not {self.path}")
 
     @property
     def step(self) -> int:
@@ -93,6 +95,8 @@ class Store:
 
     def load(self, like: PyTree) -> tuple[PyTree, Any]:
         """The saved tree and log, with the companions set; or `like` and None if there is none."""
+        if (self.path / "0").exists():  # Our steps start at 1, and Orbax would delete it as old.
+            raise InputError(f"{self.path} holds a 0 that is no checkpoint: choose another folder")
         if not (step := self.checkpoint.step):
             return like, None
         with self._orbax("read", InputError) as (ocp, manager):

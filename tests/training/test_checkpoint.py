@@ -84,6 +84,14 @@ def test_another_configuration_is_refused_by_name(tmp_path):
         run(tmp_path)
 
 
+def test_a_folder_with_something_that_orbax_would_delete_and_a_url_are_refused(tmp_path):
+    (tmp_path / "0").mkdir()
+    for path, message in {tmp_path: "no checkpoint", "gs://bucket/run": "mounted folder"}.items():
+        with pytest.raises(fv.InputError, match=message):
+            run(path)
+    assert (tmp_path / "0").is_dir()
+
+
 def test_sample_values_resume(tmp_path):
     def stop(report):
         if report.round.index == 2:
