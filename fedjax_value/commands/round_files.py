@@ -12,7 +12,7 @@ import numpy as np
 
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.data.sources.npz import read_arrays
-from fedjax_value.data.sources.table import read_table
+from fedjax_value.data.sources.table import composed, read_table
 from fedjax_value.data.sources.weights import PICKLES, SUFFIXES, load_weights
 
 
@@ -81,7 +81,7 @@ def _round(name: str, start: Path, folder: Path, sizes: Path | None) -> RoundFil
             load_weights(path)  # Which refuses it, and says why.
         if path.suffix.lower() not in SUFFIXES or path.samefile(start):
             continue
-        if clients.setdefault(path.stem, path) != path:
+        if clients.setdefault(composed(path.stem), path) != path:
             raise InputError(f"{folder} has two files for the client {path.stem!r}")
     if not clients:
         raise InputError(f"{folder} holds no .npz or .safetensors file")

@@ -23,7 +23,7 @@ def read_json(path: Path) -> Any:
     """What `write_json` wrote."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 

@@ -1,6 +1,8 @@
 """A run's results as tables."""
 
+import io
 import re
+import warnings
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -18,6 +20,9 @@ from fedjax_value.training.ledger import Ledger
 
 # The start of a formula. Apostrophes before one count too, so that escaping can be undone.
 _RISKY = r"'*[=+\-@\t\r]"
+# The columns that tell a table's rows apart, and numeric ones that only some runs have.
+_KEYS = ("round", "client", "sample")
+_SCORES = ["test_accuracy", "metric_before", "metric_after"]
 
 
 def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
@@ -85,14 +90,28 @@ def write(table: pd.DataFrame, path: Path) -> None:
 
 def read(path: Path, *columns: str) -> pd.DataFrame:
     """What `write` saved, with the clients' names as the text that they were."""
-    with reading(path):
-        # Only an empty cell is missing: a client may be named NA.
-        table = pd.read_csv(path, dtype={"client": str}, keep_default_na=False, na_values=[""])
+    too_long = pd.errors.ParserWarning  # A row with more cells than the header.
+    with reading(path, too_long), warnings.catch_warnings(action="error", category=too_long):
+        if not (data := path.read_bytes()).endswith(b"\n"):
+            raise InputError(f"{path} is truncated: its last line has no end")
+        table = pd.read_csv(
+            io.BytesIO(data),
+            dtype={"client": str},
+            keep_default_na=False,  # Only an empty cell is missing: a client may be named NA.
+            na_values=[""],
+            index_col=False,
+            low_memory=False,
+        )
     if "client" in table:
         table["client"] = table["client"].fillna("").str.replace(f"^'({_RISKY})", r"\1", regex=True)
-    for name in columns:
+    for name in (*columns, *table.columns.intersection(_SCORES)):
         if name not in table or (
             len(table) and name != "client" and table[name].dtype.kind not in "if"
         ):
             raise InputError(f"{path} has no column {name} as it was written")
+    if keys := [name for name in _KEYS if name in columns]:
+        if table.duplicated(keys).any():
+            raise InputError(f"{path} has two rows for the same {' and '.join(keys)}")
+        if table.empty and keys != ["round", "client"]:  # A history can lack valued clients.
+            raise InputError(f"{path} is truncated: it has no rows")
     return table

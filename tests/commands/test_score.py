@@ -2,14 +2,16 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import save_file
 
 from fedjax_value import cli
+from fedjax_value.commands import methods
 from fedjax_value.results import tables
-from tests.toys import VALIDATION, brute_shapley, close, numpy_value, round_parts
+from tests.toys import VALIDATION, brute_shapley, close, numpy_value, round_game, round_parts
 
 NAMES = ["007", "<script>", "=1+1"]
 PARAMS, UPDATES, SIZES = round_parts(3)
@@ -59,6 +61,51 @@ def test_a_folder_of_rounds_in_numeric_order_with_a_client_that_leaves():
     close(pd.read_csv("out/values.csv")["total"], EXACT + np.append(0, later))
 
 
+def test_bfloat16_files_from_pytorch(capsys):
+    torch, save = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch").save_file
+
+    def write(path, arrays, dtype=torch.bfloat16):
+        tensors = {key: torch.tensor(array).to(dtype) for key, array in arrays.items()}
+        save(tensors, path)
+        return {key: tensor.float().numpy() for key, tensor in tensors.items()}
+
+    Path("2").mkdir()
+    start = write("start.safetensors", PARAMS)
+    ends = [
+        write(f"2/{name}.safetensors", {k: PARAMS[k] + UPDATES[k][i] for k in PARAMS})
+        for i, name in enumerate(NAMES)
+    ]
+    updates = {k: np.stack([end[k] - start[k] for end in ends]) for k in start}
+    flags = f"{SHARED} --global-model start.safetensors --clients 2 --overwrite".split()
+    cli.main(flags)
+    expected = brute_shapley(lambda members: numpy_value(start, updates, SIZES, members), 3)
+    # Each coalition's model is rounded to bfloat16 too, which keeps 8 bits.
+    close(pd.read_csv("out/values.csv")["total"], expected, 2**-9)
+
+    write("start.safetensors", PARAMS, torch.float8_e4m3fn)
+    with pytest.raises(SystemExit):
+        cli.main(flags)
+    assert "holds F8_E4M3: save it with 16 bits or more" in capsys.readouterr().err
+
+
+def test_a_file_name_with_its_accent_apart_finds_its_row():
+    Path("1/clients/=1+1.npz").rename("1/clients/Zu\u0308rich.npz")
+    text = Path("sizes.csv").read_text().replace("=1+1", "Z\u00fcrich")
+    Path("sizes.csv").write_text(text, encoding="utf-8")
+    cli.main(ONE.split())
+    close(tables.read(Path("out/values.csv")).set_index("client")["total"]["Z\u00fcrich"], EXACT[2])
+
+
+@pytest.mark.parametrize("method", methods.BY_ROUND)
+def test_every_method_gives_the_library_s_values(method):
+    cli.main([*ONE.split(), "--method", method, "--tolerance", "0", "--round-tolerance", "0"])
+    key = jax.random.fold_in(jax.random.key(0), 0)
+    game = round_game(PARAMS, UPDATES, SIZES)
+    settings = methods.Settings(tolerance=0, round_tolerance=0)
+    expected = methods.BY_ROUND[method](game, key, settings).values
+    close(pd.read_csv("out/values.csv")["total"], expected, 1e-4)
+
+
 def client(**arrays):
     return lambda: np.savez("1/clients/=1+1.npz", **arrays)
 
@@ -73,7 +120,8 @@ def sizes(text):
         (client(**PARAMS), "=1+1.npz lacks the key steps"),
         (client(**PARAMS | {"b": np.ones(4)}, steps=1), "=1+1.npz: b has shape (4,)"),
         (client(w=np.array([{}])), "pickled"),
-        (lambda: Path("1/clients/x.pt").touch(), "x.pt is a pickle"),
+        (client(w=np.zeros(2, "M8[s]")), "w holds datetime64[s], not real numbers"),
+        (lambda: Path("1/clients/x.PT").touch(), "x.PT is a pickle"),
         (lambda: Path("1/clients/007.safetensors").write_bytes(b"\xff" * 20), "007.safetensors"),
         (sizes("007,1\n"), "no row for the client '<script>'"),
         (sizes("007,1.200\n"), "line 2: samples '1.200' is ambiguous"),

@@ -39,9 +39,9 @@ def load_cifar(folder: Path, name: str) -> Dataset:
 def _read_batches(files: list[Path], label_bytes: int) -> Split:
     """A record is its labels, the finest last, then the red, green and blue planes."""
     width = label_bytes + _PIXELS
-    for file in files:
-        size = file.stat().st_size
-        check_size(file, size)
+    sizes = [file.stat().st_size for file in files]
+    check_size(files[0].parent, sum(sizes))
+    for file, size in zip(files, sizes, strict=True):
         if size == 0 or size % width:
             raise InputError(
                 f"{file} is truncated or corrupt: {size} bytes is not a run of {width}-byte records"

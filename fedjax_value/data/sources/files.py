@@ -32,10 +32,13 @@ def reading(source: object, *also: type[Exception]) -> Iterator[None]:
     """Turn what a damaged or unreadable file raises into an `InputError` that names it."""
     try:
         yield
-    except InputError:
+    except InputError as error:
+        error.args = (" ".join(str(error).splitlines()),)  # A name in a file may have line breaks.
         raise
+    except MemoryError as error:
+        raise InputError(f"cannot read {source}: it does not fit in memory") from error
     except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, *also) as error:
-        raise InputError(f"cannot read {source}: {first_line(error)}") from error
+        raise InputError(f"cannot read {source}: {first_line(error):.300}") from error
 
 
 def annotate(name: str, *notes: str) -> str:

@@ -52,11 +52,14 @@ def read_idx(file: Path, rank: int) -> np.ndarray:
         if magic != bytes([0, 0, 8, rank]) or len(sizes) < 4 * rank:
             raise InputError(f"{file} lacks the header of a {rank}-D IDX array of unsigned bytes")
         shape = struct.unpack(f">{rank}I", sizes)
-        check_size(file, math.prod(shape))
-        data = stream.read()
-    if len(data) != math.prod(shape):
-        raise InputError(
-            f"{file} is truncated or corrupt: its header promises {math.prod(shape)} bytes "
-            f"and it holds {len(data)}"
-        )
-    return np.frombuffer(data, np.uint8).reshape(shape).copy()
+        check_size(file, size := math.prod(shape))
+        # In pieces, so that memory follows the smaller of what is promised and what is there.
+        data = bytearray()
+        while len(data) <= size and (piece := stream.read(2**20)):
+            data += piece
+        if len(data) != size:
+            raise InputError(
+                f"{file} is truncated or corrupt: its header promises {size} bytes "
+                f"and it holds {len(data) if len(data) < size else 'more'}"
+            )
+        return np.frombuffer(data, np.uint8).reshape(shape)

@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset
@@ -16,6 +17,9 @@ from fedjax_value.data.sources.files import annotate, check_size, reading
 EncodedSplit = tuple[Sequence[Path | bytes], Sequence[str] | Sequence[int]]
 
 RESIZED = 64
+
+# A large image that packs tighter than any PNG can has a false header, or is a blank fax page.
+_LARGE, _PIXELS_PER_BYTE = 2**24, 8 * 1032
 
 
 def dataset_from_images(
@@ -57,9 +61,20 @@ def dataset_from_images(
 @contextlib.contextmanager
 def _open(source: Path | bytes, name: str) -> Iterator[Image.Image]:
     where = source if isinstance(source, Path) else f"an image of {name}"
-    file = source if isinstance(source, Path) else io.BytesIO(source)
-    # Pillow raises SyntaxError for a broken PNG.
-    with reading(where, SyntaxError, Image.DecompressionBombError), Image.open(file) as image:
+    # Each of Pillow's decoders has its own errors. Its warnings are of metadata, which is not used.
+    with reading(where, Exception), warnings.catch_warnings(action="ignore"):
+        # From memory, since reading a file allocates whatever length a chunk claims.
+        data = source.read_bytes() if isinstance(source, Path) else source
+        try:
+            image = Image.open(io.BytesIO(data))
+        except UnidentifiedImageError:
+            raise InputError(f"cannot read {where}: it is damaged, or is no image") from None
+        most = max(_LARGE, len(data) * _PIXELS_PER_BYTE)
+        if image.width * image.height > most and image.mode != "1":
+            raise InputError(
+                f"{where} is truncated or corrupt: it claims {image.width}x{image.height} pixels "
+                f"in {len(data)} bytes"
+            )
         if image.mode.startswith(("I", "F")):
             raise InputError(f"{where} has more than 8 bits a pixel: save the data set as .npz")
         yield image

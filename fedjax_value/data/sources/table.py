@@ -5,6 +5,7 @@ import dataclasses
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ MAX_TABLE_BYTES = 2**28
 _SEPARATORS = ",;\t|"
 # Such as 1,234: a fraction in some countries, and over a thousand in others.
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_CONTROL = re.compile(r"[\x00-\x08\n-\x1f]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +40,17 @@ class Table:
         return InputError(f"{self.path}, line {self.lines[row]}: {column} {cell!r:.60} {problem}")
 
     def names(self, column: str) -> list[str]:
-        """A column of names. None may be empty, or differ from another in letter case alone."""
+        """A column of names. None may be empty, or be another one spelt differently."""
         spellings: dict[str, str] = {}
         for row, cell in enumerate(self.columns[column]):
             if not cell:
                 raise self.refuse(column, row, "is empty")
-            if (other := spellings.setdefault(cell.casefold(), cell)) != cell:
-                raise self.refuse(column, row, f"differs from {other!r} only in letter case")
+            if _CONTROL.search(cell):
+                raise self.refuse(column, row, "has a line break or control code: an open quote?")
+            plain = unicodedata.normalize("NFKC", cell).casefold().removesuffix(".")
+            if (other := spellings.setdefault(plain, cell)) != cell:
+                how = "letter case, width or a final full stop"
+                raise self.refuse(column, row, f"differs from {other!r} only in {how}")
         return self.columns[column]
 
     def numbers(self, column: str) -> np.ndarray:
@@ -70,13 +76,18 @@ class Table:
         return values.astype(np.int64)
 
 
+def composed(text: str) -> str:
+    """Text with each accent joined to its letter. macOS stores the two apart."""
+    return unicodedata.normalize("NFC", text)
+
+
 def read_table(path: Path, required: Sequence[str]) -> Table:
     """Read a UTF-8 table. Its header is the first row with every `required` name, in any case."""
     wanted = {name.casefold() for name in required}
     with reading(path, csv.Error):
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MiB for a table")
-        text = path.read_text(encoding="utf-8-sig")
+        text = composed(path.read_text(encoding="utf-8-sig"))
         for separator in _SEPARATORS:
             rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
             for header in rows:
@@ -106,6 +117,6 @@ def _table(path: Path, names: list[str], body: list[tuple[int, list[str]]]) -> T
 
 def _number(text: str) -> float:
     try:
-        return float(text.replace("−", "-"))
+        return math.nan if "_" in text else float(text.replace("−", "-"))  # Python reads 1_2 as 12.
     except ValueError:
         return math.nan

@@ -8,7 +8,7 @@ import numpy as np
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset
 from fedjax_value.data.sources.files import TEST_SPLITS, annotate
-from fedjax_value.data.sources.table import Table, read_table
+from fedjax_value.data.sources.table import Table, composed, read_table
 
 
 def load_csv(path: Path, name: str, label: str, client: str | None) -> Dataset:
@@ -16,6 +16,7 @@ def load_csv(path: Path, name: str, label: str, client: str | None) -> Dataset:
 
     Without a given `client` column, one named "client" is used if there is one.
     """
+    label, client = composed(label), composed(client or "")
     table = read_table(path, [label, *filter(None, [client])])
     label, client = label.casefold(), (client or "client").casefold()
     features = [column for column in table.columns if column not in (label, client, "split")]
@@ -39,10 +40,13 @@ def load_csv(path: Path, name: str, label: str, client: str | None) -> Dataset:
         owners=owners,
     )
     mean, spread = data.x_train.mean(0, float), data.x_train.std(0, float)
-    train, test = (
-        ((part - mean) / np.where(spread > 0, spread, 1)).astype(np.float32)
-        for part in (data.x_train, data.x_test)
-    )
+    with np.errstate(over="ignore"):
+        train, test = (
+            ((part - mean) / np.where(spread > 0, spread, 1)).astype(np.float32)
+            for part in (data.x_train, data.x_test)
+        )
+    for column in np.flatnonzero(np.isinf(test).any(0))[:1]:
+        raise InputError(f"{path}: a test row's {features[column]} is too large to standardise")
     return dataclasses.replace(data, x_train=train, x_test=test)
 
 
@@ -52,6 +56,6 @@ def _labels(table: Table, column: str) -> np.ndarray:
         numbers = table.numbers(column)
     except InputError:
         return np.array(table.names(column))
-    for row in np.flatnonzero(numbers % 1)[:1]:
+    for row in np.flatnonzero((numbers % 1 != 0) | (np.abs(numbers) > 2**53))[:1]:
         raise table.refuse(column, row, "is no class: the scripts classify, and do not regress")
     return numbers if numbers.min() >= 0 else numbers.astype(np.int64).astype(str)

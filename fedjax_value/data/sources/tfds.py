@@ -55,10 +55,12 @@ def load_tfds_folder(folder: Path) -> Dataset:
         image, label = _feature_keys(info)
         if "train" not in info.splits:
             raise InputError(f"{name} has no train split, only {list(info.splits)}")
-        check_size(name, int(info.dataset_size))
+        # Other splits, such as an unlabelled one, are never read.
+        tests = [split for split in TEST_SPLITS if split in info.splits]
+        check_size(name, sum(info.splits[split].num_bytes for split in ("train", *tests)))
         class_names = info.features[label].names
         train = _read_split(builder, "train", image, label)
-        for split in filter(info.splits.__contains__, TEST_SPLITS):
+        for split in tests:
             test = _read_split(builder, split, image, label)
             if max(test[1], default=-1) >= 0:  # TFDS gives a withheld label as -1
                 name = annotate(name, split_note(split))

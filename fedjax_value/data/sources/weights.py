@@ -15,16 +15,16 @@ PICKLES = (".pt", ".pth", ".bin", ".pkl", ".pickle", ".ckpt")
 def load_weights(path: Path, like: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
     """Read an .npz or safetensors file, which must have the keys and shapes of `like`."""
     if path.suffix.lower() not in SUFFIXES:
-        why = "is a pickle, which is unsafe to load" if path.suffix in PICKLES else "is no model"
+        pickled = path.suffix.lower() in PICKLES
+        why = "is a pickle, which is unsafe to load" if pickled else "is no model"
         raise InputError(f"{path} {why}: save the model as .npz or .safetensors")
     arrays = read_arrays(path) if path.suffix.lower() == ".npz" else _read_safetensors(path)
-    for key, array in arrays.items():
-        if array.dtype.kind in "USc" or (
-            array.dtype.kind == "V" and "float" not in array.dtype.name
-        ):
-            raise InputError(f"{path}: {key} holds {array.dtype}, not real numbers")
-    if like is not None:
-        check_alike(path, arrays, like)
+    with reading(path):
+        for key, array in arrays.items():
+            if array.dtype.kind not in "buif" and "float" not in array.dtype.name:
+                raise InputError(f"{path}: {key} holds {array.dtype}, not real numbers")
+        if like is not None:
+            check_alike(path, arrays, like)
     return arrays
 
 
@@ -49,4 +49,8 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     with reading(path, safetensors.SafetensorError, TypeError, AttributeError):
         check_size(path, path.stat().st_size)
         with safetensors.safe_open(path, "numpy") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            types = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            for key, name in types.items():
+                if name.startswith(("F4", "F6_", "F8_")):
+                    raise InputError(f"{path}: {key} holds {name}: save it with 16 bits or more")
+            return {key: file.get_tensor(key) for key in types}

@@ -51,12 +51,22 @@ def test_a_table_as_people_save_it(tmp_path, text):
         ("0.25,1,b", "0.25,1,A", "line 3: label 'A' differs from 'a' only in letter case"),
         ("0.25,1,b,=1+1", "0.25,1,b,", "line 3: client '' is empty"),
         ("0.25,1,", "0.25,", "line 3: 3 cells, under 4 columns"),
+        ("0.25,1,b", "0.25,1,a.", "line 3: label 'a.' differs from 'a'"),
+        ("0.25,1,b", "0.25,1,ａ", "line 3: label 'ａ' differs from 'a'"),
+        ("0.25,1,b,", '0.25,1,b,"', "an open quote"),
+        ("0.25,1,", "0.25,1_0,", "line 3: age '1_0' is not a number"),
         ("size", "Age", "two columns named age"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(tmp_path, old, new, message):
     with pytest.raises(fv.InputError, match=message):
         load(tmp_path, CLEAN.replace(old, new))
+
+
+def test_an_accent_is_the_same_whether_joined_to_its_letter_or_not(tmp_path):
+    joined = CLEAN.replace("NA", "Z\u00fcrich")
+    mixed = joined.replace("\u00fc", "u\u0308", 2)
+    assert load(tmp_path, mixed).digest == load(tmp_path, joined).digest
 
 
 def test_an_archive(tmp_path):

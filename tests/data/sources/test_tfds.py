@@ -144,6 +144,17 @@ def test_a_truncated_file_names_the_folder(pattern, prepared, data_dir, refusal)
     assert str(data_dir) in refusal("toy_shapes")
 
 
+def test_the_size_limit_counts_only_the_splits_that_are_read(prepared, refusal):
+    file = prepared.data_path / "dataset_info.json"
+    info = json.loads(file.read_text())
+    info["splits"].append({"name": "unlabelled", "numBytes": 2**40, "shardLengths": [5]})
+    file.write_text(json.dumps(info))
+    assert_plain(load_dataset("toy_shapes"))
+    info["splits"][0]["numBytes"] = 2**40
+    file.write_text(json.dumps(info))
+    assert "over the limit" in refusal("toy_shapes")
+
+
 def test_a_set_whose_builder_is_not_installed_loads(prepared, data_dir):
     shutil.move(data_dir / "toy_shapes", data_dir / "someone_elses")
     assert_plain(load_dataset("someone_elses"))
