@@ -10,6 +10,7 @@ coalition, and everywhere else as a *change* from it, whose covariances are comp
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,16 @@ class Probes:
 
     level: Float[Array, " c"]
     step: Float[Array, "c n"]
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Targets:
+    """Probes with their steps' squared lengths, and their terms at the Solo coalitions."""
+
+    probes: Probes
+    lengths: Float[Array, " c"]
+    at_corners: Float[Array, "n c"]
 
 
 @pytree
@@ -57,13 +68,28 @@ class Kernel:
         """r at these weights."""
         return Probes(jnp.ones(len(weights)), weights - self.centre)
 
-    def covariance(self, first: Probes, second: Probes) -> Float[Array, "a b"]:
+    def covariance(self, first: Probes, second: Probes | Targets) -> Float[Array, "a b"]:
         """The covariance of each of `first` with each of `second`."""
+        known = second if isinstance(second, Targets) else self.targets(second)
+        moved = matmul(first.step, self.gram)
+        lengths = jnp.maximum((moved * first.step).sum(1), 0)
+        products = matmul(moved, known.probes.step.T)
+        direct = _cubic(first.level, lengths, products, known.probes.level, known.lengths)
+        to_corners = self._to_corners(first.level, lengths, moved)
+        linear = matmul(self._weights(first), known.at_corners)
+        return direct - (linear + matmul(to_corners, self._weights(known.probes).T))
+
+    def targets(self, probes: Probes) -> Targets:
+        """The part of a covariance with `probes` that takes n³ steps, to be done only once."""
         corners = self.values(jnp.eye(len(self.centre)))
-        left, right = (p.level[:, None] * self.centre + p.step for p in (first, second))
-        at_corners = self._cubic(corners, second) - matmul(self._cubic(corners, corners), right.T)
-        linear = matmul(left, at_corners) + matmul(self._cubic(first, corners), right.T)
-        return self._cubic(first, second) - linear
+
+        def cubic(probes: Probes) -> tuple[Array, Array]:
+            moved = matmul(probes.step, self.gram)
+            lengths = jnp.maximum((moved * probes.step).sum(1), 0)
+            return lengths, self._to_corners(probes.level, lengths, moved)
+
+        (lengths, own), among = cubic(probes), cubic(corners)[1]
+        return Targets(probes, lengths, own.T - matmul(among, self._weights(probes).T))
 
     def solve(self, probes: Probes, used: Bool[Array, " c"], targets: Array) -> Array:
         """The inverse covariance of the used probes times `targets`, with 0 for the others."""
@@ -94,14 +120,20 @@ class Kernel:
 
         return jax.lax.scan(pick, (posterior, free), length=count)[1]
 
-    def _cubic(self, first: Probes, second: Probes) -> Float[Array, "a b"]:
-        """‖x − y‖³, observed by `first` in x and by `second` in y."""
-        moved = matmul(first.step, self.gram)
-        xx = jnp.maximum((moved * first.step).sum(1), 0)[:, None]
-        yy = jnp.maximum((matmul(second.step, self.gram) * second.step).sum(1), 0)
-        xy = matmul(moved, second.step.T)
-        # Write ‖x − y‖³ − ‖x‖³ − ‖y‖³ so that nothing cancels when one of x and y is tiny.
-        short, long = jnp.minimum(xx, yy), jnp.maximum(xx, yy)
-        apart, reach = jnp.sqrt(jnp.maximum(xx + yy - 2 * xy, 0)), jnp.sqrt(long)
-        growth = (short - 2 * xy) * trees.ratio(apart**2 + apart * reach + long, apart + reach)
-        return growth - short**1.5 + second.level * xx**1.5 + first.level[:, None] * yy**1.5
+    def _weights(self, probes: Probes) -> Float[Array, "c n"]:
+        return probes.level[:, None] * self.centre + probes.step
+
+    def _to_corners(self, level: Array, lengths: Array, moved: Array) -> Float[Array, "c n"]:
+        """`_cubic` with each Solo coalition. Since `gram` is centred, `moved` has the products."""
+        return _cubic(level, lengths, moved, 1.0, jnp.maximum(jnp.diagonal(self.gram), 0))
+
+
+def _cubic(x_level: Array, xx: Array, xy: Array, y_level: Any, yy: Array) -> Float[Array, "a b"]:
+    """‖x − y‖³ as two sets of probes observe it, from their levels and their steps' products."""
+    xx = xx[:, None]
+    # Write ‖x − y‖³ − ‖x‖³ − ‖y‖³ so that nothing cancels when one of x and y is tiny.
+    short, long = jnp.minimum(xx, yy), jnp.maximum(xx, yy)
+    apart, reach = jnp.sqrt(jnp.maximum(xx + yy - 2 * xy, 0)), jnp.sqrt(long)
+    growth = (short - 2 * xy) * trees.ratio(apart**2 + apart * reach + long, apart + reach)
+    cubes = [square * jnp.sqrt(square) for square in (short, xx, yy)]
+    return growth - cubes[0] + y_level * cubes[1] + x_level[:, None] * cubes[2]

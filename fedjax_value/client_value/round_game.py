@@ -190,8 +190,7 @@ def _cosines(shares: Array, updates: PyTree) -> Array:
 
 @jax.jit
 def _scaled_gram(updates: PyTree) -> Array:
-    largest = jnp.minimum(trees.row_maxima(updates).max(), 1e37)
-    return trees.gram(jax.tree.map(lambda leaf: trees.ratio(trees.widen(leaf), largest), updates))
+    return trees.gram(updates, jnp.minimum(trees.row_maxima(updates).max(), 1e37))
 
 
 def _check_updates(params: PyTree, updates: PyTree, count: int) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from fedjax_value.client_value import draws
 from fedjax_value.client_value.games import BaseGame, Extremes, MixtureGame, extreme_masks, scored
-from fedjax_value.client_value.kernel import Kernel, Probes
+from fedjax_value.client_value.kernel import Kernel, Probes, Targets
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError
@@ -44,7 +44,7 @@ class SurrogateGame(BaseGame):
     """
 
     kernel: Kernel
-    probes: Probes
+    probes: Targets
     coefficients: PyTree
     measured: Bool[Array, "k n"]
     real: Float[Array, " k"]
@@ -108,7 +108,7 @@ def fit(game: MixtureGame, gram: Array, ends: Extremes, extra: Any) -> Surrogate
 @jax.jit
 def _fit(
     sizes: Array, active: Array, gram: Array, ends: Extremes, extra: Any
-) -> tuple[Kernel, Probes, PyTree, Array, Array, PyTree, Array]:
+) -> tuple[Kernel, Targets, PyTree, Array, Array, PyTree, Array]:
     kernel, masks, used = _extremes(sizes, active, gram)
     seen = _joined(jax.tree.map(lambda leaf: leaf[None], ends.full), ends.rest)
     if extra:
@@ -131,7 +131,8 @@ def _fit(
     alone = extreme_masks(active, True, False)[0]
     measured = jnp.concatenate([alone, masks & used[:, None]])
     real = jnp.concatenate([ends.empty[0][None], ends.solo[0], seen[0]])
-    return kernel, probes, jax.tree.map(coefficients, solo, others), measured, real, full, sound
+    fitted = jax.tree.map(coefficients, solo, others)
+    return kernel, kernel.targets(probes), fitted, measured, real, full, sound
 
 
 @functools.partial(jax.jit, static_argnums=4)

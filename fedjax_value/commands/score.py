@@ -59,7 +59,8 @@ class Score(Budget, methods.Settings, Resuming, Output):
     updates: bool = False
     """The clients' files hold differences from the global model, and not whole models."""
     method: str = "surrogate"
-    """surrogate, duo, solo, loo, exact, permutation, tmc, gtg, or another of duo's by round."""
+    """surrogate, duo, solo, loo, exact, permutation, tmc, gtg, or another of duo's --method
+    names, apart from or and retrain."""
     metric: str = "accuracy"
     """accuracy, balanced-accuracy, macro-f1, negative-loss, r2 or negative-squared-error."""
     beta: float = 0.8

@@ -3,9 +3,10 @@
 Products ask for full precision, since GPUs otherwise round float32 operands to TF32.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,10 @@ from jaxtyping import Array, Bool, Float
 from fedjax_value.core.checks import InputError
 
 PyTree = Any
+T = TypeVar("T")
 FULL = jax.lax.Precision.HIGHEST
+# The most numbers of a stack that are copied at a time.
+_BLOCK = 2**22
 
 
 def is_float(leaf: Any) -> bool:
@@ -144,13 +148,17 @@ def keep_rows(keep: Bool[Array, " n"], stack: PyTree) -> PyTree:
 
 def finite_rows(stack: PyTree) -> Bool[Array, " n"]:
     """Which members hold only finite numbers."""
-    # x - x is 0 or NaN, and a CPU sums floats much faster than it reduces booleans.
-    return jnp.stack([(m - m).sum(1) for m in rows(stack)]).sum(0) == 0
+    # A product is a CPU's fastest pass over a matrix. Such small weights keep finite sums finite,
+    # and the barrier keeps the compiler from applying them after the sum.
+    small = [jax.lax.optimization_barrier(jnp.full(m.shape[1], 2.0**-40)) for m in rows(stack)]
+    return jnp.isfinite(dots(stack, small))
 
 
 def row_maxima(stack: PyTree) -> Float[Array, " n"]:
     """The largest magnitude in each member."""
-    return jnp.stack([jnp.abs(m).max(1, initial=0) for m in rows(stack)]).max(0)
+    # On a CPU, abs would copy the whole stack.
+    ends = [end for m in rows(stack) for end in (m.max(1, initial=0), -m.min(1, initial=0))]
+    return jnp.abs(jnp.stack(ends).max(0))
 
 
 def matmul(left: Any, right: Any) -> Array:
@@ -169,25 +177,56 @@ def dots(stack: PyTree, vector: PyTree) -> Float[Array, " n"]:
     return jnp.asarray(sum(matmul(m, widen(v).ravel()) for m, v in pairs))
 
 
-def gram(stack: PyTree) -> Float[Array, "n n"]:
-    """The dot product of every pair of members."""
-    return jnp.asarray(sum(matmul(m, m.T) for m in rows(stack)))
+def fold_columns(step: Callable[[T, Any, int], T], carry: T, height: int, length: int) -> T:
+    """`step(carry, start, width)` over the columns of a wide matrix, which is then never copied."""
+    width = max(min(length, _BLOCK // height), 1)
+    count, rest = divmod(length, width)
+    if count:
+        carry = jax.lax.fori_loop(0, count, lambda i, c: step(c, i * width, width), carry)
+    return step(carry, count * width, rest) if rest else carry
+
+
+def columns(matrices: Sequence[Array], start: Any, width: int) -> Array:
+    """These columns of the matrices, one below the other. A vector counts as a row."""
+    return jnp.vstack([jax.lax.dynamic_slice_in_dim(m, start, width, -1) for m in matrices])
+
+
+def row_products(left: Sequence[Array], right: Sequence[Array], scale: Any = None) -> Array:
+    """`vstack(left) @ vstack(right).T`, a few columns at a time, each first divided by `scale`."""
+
+    def add(total: Any, start: Any, width: int) -> Array:
+        a, b = (columns(matrices, start, width) for matrices in (left, right))
+        a, b = (a, b) if scale is None else (ratio(a, scale), ratio(b, scale))
+        return total + matmul(a, b.T)
+
+    zeros = jnp.zeros_like(jax.eval_shape(lambda: add(0, 0, 0)))
+    return fold_columns(add, zeros, max(zeros.shape), left[0].shape[-1])
+
+
+def gram(stack: PyTree, scale: Any = None) -> Float[Array, "n n"]:
+    """The dot product of every pair of members, each divided by `scale`."""
+    return jnp.asarray(sum(row_products([m], [m], scale) for m in rows(stack)))
 
 
 def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:
     """Each member's cosine with `direction`, 0 for a zero vector, and finite at any scale."""
 
-    def rescaled(vectors: PyTree) -> tuple[list[Array], Array]:
+    def rescaled(vector: PyTree) -> tuple[list[Array], Array]:
+        parts = [widen(leaf).ravel() for leaf in jax.tree.leaves(vector)]
         # XLA divides by way of a reciprocal, which is flushed to 0 for a divisor above 8.5e37.
-        largest = row_maxima(vectors)
-        scale = jnp.where(largest > 0, jnp.minimum(largest, 1e37), 1)[:, None]
-        matrices = [m / scale for m in rows(vectors)]
-        return matrices, jnp.sqrt(sum((m * m).sum(1) for m in matrices))
+        largest = jnp.minimum(row_maxima([part[None] for part in parts])[0], 1e37)
+        parts = [part / jnp.where(largest > 0, largest, 1) for part in parts]
+        return parts, jnp.sqrt(sum(map(matmul, parts, parts)))
 
-    members, norms = rescaled(stack)
-    target, norm = rescaled(jax.tree.map(lambda leaf: leaf[None], direction))
-    products = sum((m * t).sum(1) for m, t in zip(members, target, strict=True))
-    return ratio(products, norms * norm)
+    target, length = rescaled(direction)
+
+    def cosine(member: PyTree) -> Array:
+        parts, norm = rescaled(member)
+        return ratio(sum(map(matmul, parts, target)), norm * length)
+
+    # A CPU would write out the rescaled stack, so it takes one member at a time.
+    in_turn = functools.partial(jax.lax.map, cosine)
+    return jax.lax.platform_dependent(stack, cpu=in_turn, default=jax.vmap(cosine))
 
 
 def unit_rows(stack: PyTree) -> PyTree:

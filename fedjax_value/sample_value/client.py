@@ -62,6 +62,12 @@ class ClientSide:
 
         return self._accumulate(earn, task, (len(directions),))
 
+    def at_end(
+        self, directions: Float[Array, "c d"], item: tuple[Task, PyTree]
+    ) -> Float[Array, "capacity c"]:
+        """As `replay`, with every gradient taken near the final model, in one pass."""
+        return self._final_terms(item[0], self._update(*item), directions, jnp.array(True))
+
     def drop(self, held_out: Any, exact: bool, task: Task) -> Float[Array, " capacity"]:
         """Eq. 5: what each sample's own part of each step takes off the validation loss.
 
@@ -109,22 +115,21 @@ class ClientSide:
         Returns the samples' drop and ripple terms if `settle`, and (J_k − I) times the two
         directions' sum. An update of None is recomputed.
         """
-        task, update = item
-        if update is None:
-            update = self.local.update(self.params, self.clients, None, task)
+        task, update = item[0], self._update(*item)
         rate, steps = self.local.learning_rate, self.local.steps(task.size)
         matvec = functools.partial(self.curvature, task, update, samples=SWEEP_SAMPLES)
-        values, rotation, basis = lanczos(matvec, directions.sum(0), SWEEP_STEPS, task.key)
+        values, rotation, basis = lanczos(
+            matvec, directions[0] + directions[1], SWEEP_STEPS, task.key
+        )
         before, during = many_steps(values, rate, steps)
         along = matmul(matmul(directions, basis.T), rotation.T)
         changes = matmul(
             matmul(jnp.vstack([during * along, before * along.sum(0)]), rotation), basis
         )
-        tangents = jax.vmap(self._tree)(directions + changes[:2])
-        # The last gradient is taken one step short of the final model, which matters if S is small.
-        last = jax.tree.map(lambda leaf: (1 - 1 / jnp.maximum(steps, 1)) * leaf, update)
-        slopes = self._final_slopes(task, trees.shift(self.params, last), tangents, settle)
-        return trees.ratio(rate * steps * slopes, task.size), changes[2]
+        return self._final_terms(task, update, directions + changes[:2], settle), changes[2]
+
+    def _update(self, task: Task, kept: PyTree) -> PyTree:
+        return self.local.update(self.params, self.clients, None, task) if kept is None else kept
 
     def _trainable(self, params: PyTree) -> PyTree:
         return self.local.model.trainable_part(params)
@@ -158,8 +163,12 @@ class ClientSide:
         totals = jnp.zeros((self.capacity, *shape))
         return self.local.run(self.params, self.clients, task, watch=watch, notes=totals)[1]
 
-    def _final_slopes(self, task: Task, params: PyTree, tangents: PyTree, wanted: Array) -> Array:
-        """∇ℓ(params, z)·tangent for each of the client's samples, a slice of them at a time."""
+    def _final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Array) -> Array:
+        """(ηS/n) ∇ℓ(last model, z)·direction for each sample, a slice of them at a time."""
+        steps, tangents = self.local.steps(task.size), jax.vmap(self._tree)(directions)
+        # The last gradient is taken one step short of the final model, which matters if S is small.
+        last = jax.tree.map(lambda leaf: (1 - 1 / jnp.maximum(steps, 1)) * leaf, update)
+        params = trees.shift(self.params, last)
         width = min(_ROWS_AT_ONCE, self.capacity)
 
         def add(part: Array, totals: Array) -> Array:
@@ -175,4 +184,5 @@ class ClientSide:
             return totals.at[slots].set(jax.vmap(slopes, out_axes=1)(tangents), mode="drop")
 
         totals = jnp.zeros((self.capacity, trees.length(tangents)))
-        return jax.lax.fori_loop(0, wanted * -(-task.size // width), add, totals)
+        slopes = jax.lax.fori_loop(0, wanted * -(-task.size // width), add, totals)
+        return trees.ratio(self.local.learning_rate * steps * slopes, task.size)

@@ -59,8 +59,8 @@ def top_pairs(
     order = jnp.argsort(-jnp.abs(values))[:k]
     values, rotation = values[order], rotation[order]
     spare = jnp.abs(values) <= _NEGLIGIBLE * jnp.finfo(like.dtype).eps * jnp.abs(values[0])
-    pairs = trees.keep_rows(~spare, (values, matmul(rotation, basis)))
-    return jax.tree.map(lambda leaf: trees.pad_rows(leaf, k), pairs)
+    values, rotation = (trees.pad_rows(x, k) for x in trees.keep_rows(~spare, (values, rotation)))
+    return values, matmul(rotation, basis)
 
 
 def lanczos(
@@ -73,31 +73,36 @@ def lanczos(
     """
     steps = min(steps, len(start))
 
-    def advance(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        basis, projected, candidate = carry
-        vector, left = _orthonormalised(candidate, basis)
+    def advance(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        basis, projected, candidate, along = carry
+        vector, left = _orthonormalised(candidate, along, basis)
 
         def restart() -> Array:
             fresh = jax.random.uniform(jax.random.fold_in(key, step), start.shape, start.dtype)
-            return _orthonormalised(fresh - 0.5, basis)[0]
+            return _orthonormalised(fresh - 0.5, matmul(basis, fresh - 0.5), basis)[0]
 
         broke = left <= _BREAKDOWN * jnp.finfo(start.dtype).eps
         vector = jax.lax.cond(broke, restart, lambda: vector)
         basis, image = basis.at[step].set(vector), matvec(vector).astype(start.dtype)
-        return basis, projected.at[step].set(matmul(basis, image)), image
+        along = matmul(basis, image)
+        return basis, projected.at[step].set(along), image, along
 
-    empty = jnp.zeros((steps, len(start)), start.dtype), jnp.zeros((steps, steps), start.dtype)
-    basis, lower, _ = jax.lax.fori_loop(0, steps, advance, (*empty, start))
+    basis, lower = (jnp.zeros((steps, width), start.dtype) for width in (len(start), steps))
+    basis, lower, *_ = jax.lax.fori_loop(0, steps, advance, (basis, lower, start, lower[0]))
     scale = jnp.abs(lower).max()
     values, vectors = jnp.linalg.eigh(trees.ratio(lower + jnp.tril(lower, -1).T, scale))
     return values * scale, vectors.T, basis
 
 
-def _orthonormalised(vector: Array, basis: Array) -> tuple[Array, Array]:
-    """The unit vector along what `basis` does not span, and the share of its length that is."""
-    vector = trees.ratio(vector, jnp.abs(vector).max())  # Its square must not over- or underflow.
+def _orthonormalised(vector: Array, along: Array, basis: Array) -> tuple[Array, Array]:
+    """The unit vector along what `basis` does not span, and the share of its length that is.
+
+    `along` is `basis @ vector`.
+    """
+    largest = jnp.abs(vector).max()  # Its square must not over- or underflow.
+    vector, along = trees.ratio(vector, largest), trees.ratio(along, largest)
     before = jnp.linalg.norm(vector)
-    for _ in range(2):
-        vector -= matmul(matmul(basis, vector), basis)
+    vector -= matmul(along, basis)
+    vector -= matmul(matmul(basis, vector), basis)
     after = jnp.linalg.norm(vector)
     return trees.ratio(vector, after), trees.ratio(after, before)

@@ -1,7 +1,7 @@
 """The server's side of the `published` and `corrected` variants: a shared subspace and its chain.
 
 The window holds the last `depth` rounds. When a round becomes the oldest, the later gradients are
-folded into one direction, and its clients replay their training against it.
+folded into one direction, and its clients measure their samples against it.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.records import STATIC, pytree
-from fedjax_value.core.trees import PyTree, matmul
+from fedjax_value.core.trees import matmul
 from fedjax_value.sample_value.accounts import Past
 from fedjax_value.sample_value.chain import carry_forward, many_steps, ripple_chain
 from fedjax_value.sample_value.client import ClientSide
@@ -55,29 +55,39 @@ class Curvature:
         zeros = jnp.zeros((depth, size, size))
         return cls(Subspace.empty(size, dimension), zeros, zeros, published)
 
-    def observe(self, side: ClientSide, past: Past, updates: PyTree, rank: int) -> "Curvature":
-        """Take in the newest round, and forget the oldest."""
-        if not self.published:
-            return self._absorb(*_shared_sketch(side, past, updates, rank, _widest_draw(past)))
-        sketch = Partial(_own_sketch, side, _Rank(rank))
-        values, vectors = batched_map(sketch, past.tasks, side.local.execution, cost=past.cost)
-        values = (past.shares[:, None] * values).ravel()
-        effects = -side.local.learning_rate * values
-        return self._absorb(vectors.reshape(len(values), -1), values, effects, 0 * values)
+    def observe(self, side: ClientSide, past: Past, rank: int, in_place: bool) -> "Curvature":
+        """Take in the newest round, and forget the oldest. `in_place` uses up this one's basis."""
+        if self.published:
+            sketch = Partial(_own_sketch, side, _Rank(rank))
+            values, vectors = batched_map(sketch, past.tasks, side.local.execution, cost=past.cost)
+            vectors = vectors.reshape(values.size, -1)
+            values = (past.shares[:, None] * values).ravel()
+            before, during = -side.local.learning_rate * values, 0 * values
+        else:
+            vectors, values, before, during = _shared_sketch(side, past, rank, _widest_draw(past))
+        absorb = _absorb_in_place if in_place else Subspace.absorb
+        subspace, turn, new = absorb(self.subspace, vectors, values)
+        cores, damping = (
+            _pushed(self.cores, turn, new, before),
+            _pushed(self.damping, turn, new, during),
+        )
+        return Curvature(subspace, cores, damping, self.published)
 
-    @jax.jit
     def idle(self) -> "Curvature":
         """Move the window on by a round in which nothing happens."""
-        return self._pushed(self.subspace, self.cores, self.damping, 0, 0)
+        return dataclasses.replace(self, cores=_aged(self.cores), damping=_aged(self.damping))
 
     @jax.jit
     def directions(self, gradients: tuple[Array, ...]) -> Float[Array, "2 d"]:
         """What the oldest round's samples are measured against, for drop and for ripple."""
-        basis, first, later = self.subspace.basis, gradients[0], jnp.stack(gradients).at[0].set(0)
-        inside = matmul(later, basis.T)
-        folded = ripple_chain(self.cores.at[0].set(0), inside)[0]
-        both = jnp.stack([first, self._lifted(later.sum(0), inside.sum(0), folded)])
-        return both + matmul(matmul(matmul(both, basis.T), self.damping[0]), basis)
+        basis, (first, *later) = self.subspace.basis, gradients
+        inside = trees.row_products(gradients, [basis])
+        folded = ripple_chain(self.cores.at[0].set(0), inside.at[0].set(0))[0]
+        # What is kept whole, and its coordinates. `published` drops what the subspace lacks.
+        whole = jnp.stack([first, sum([] if self.published else later, 0 * first)])
+        kept = jnp.stack([inside[0], inside[1:].sum(0) * (not self.published)])
+        wanted = jnp.stack([inside[0], folded])
+        return whole + matmul(wanted + matmul(wanted, self.damping[0]) - kept, basis)
 
     @jax.jit
     def by_depth(
@@ -98,28 +108,24 @@ class Curvature:
         """Pᵀ·gradient for each round of the window: what its updates are priced against now."""
         inside = matmul(self.subspace.basis, gradient)
         only_last = jnp.zeros(self.cores.shape[:2]).at[-1].set(inside)
-        earlier = self._lifted(gradient, inside, ripple_chain(self.cores, only_last)[1:])
-        return jnp.vstack([earlier, gradient])
-
-    def _lifted(self, whole: Array, inside: Array, folded: Array) -> Array:
-        """Back to d dimensions. `corrected` adds the part of `whole` that the subspace lacks."""
+        folded = ripple_chain(self.cores, only_last)[1:]
         if self.published:
-            return matmul(folded, self.subspace.basis)
-        return whole + matmul(folded - inside, self.subspace.basis)
+            return jnp.vstack([matmul(folded, self.subspace.basis), gradient])
+        return jnp.vstack([gradient + matmul(folded - inside, self.subspace.basis), gradient])
 
-    @jax.jit
-    def _absorb(self, vectors: Array, values: Array, before: Array, during: Array) -> "Curvature":
-        subspace, turn, new = self.subspace.absorb(vectors, values)
-        cores, damping = (matmul(matmul(turn, c), turn.T) for c in (self.cores, self.damping))
-        core, own = (matmul(new * effect, new.T) for effect in (before, during))
-        return self._pushed(subspace, cores, damping, core, own)
 
-    def _pushed(
-        self, subspace: Subspace, cores: Array, damping: Array, core: Any, own: Any
-    ) -> "Curvature":
-        cores = jnp.roll(cores, -1, 0).at[-1].set(core)
-        damping = jnp.roll(damping, -1, 0).at[-1].set(own)
-        return Curvature(subspace, cores, damping, self.published)
+_absorb_in_place = jax.jit(Subspace.absorb, donate_argnums=0)
+
+
+@jax.jit
+def _aged(cores: Array) -> Array:
+    return jnp.roll(cores, -1, 0).at[-1].set(0)
+
+
+@jax.jit
+def _pushed(cores: Array, turn: Array, new: Array, effects: Array) -> Array:
+    """The window's cores in the new basis, with the newest round's at the end."""
+    return _aged(matmul(matmul(turn, cores), turn.T)).at[-1].set(matmul(new * effects, new.T))
 
 
 @jax.tree_util.register_static
@@ -145,17 +151,17 @@ def _widest_draw(past: Past) -> int:
     return -(-CURVATURE_SAMPLES // count)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _shared_sketch(
-    side: ClientSide, past: Past, updates: PyTree, rank: int, samples: int
+    side: ClientSide, past: Past, rank: int, samples: int
 ) -> tuple[Array, Array, Array, Array]:
     """One Lanczos run on Σ α_k H_k, each at its client's final model; and the round's effects."""
     limit, local = -(-CURVATURE_SAMPLES // jnp.maximum((past.shares > 0).sum(), 1)), side.local
 
     def matvec(vector: Array) -> Array:
         products = batched_map(
-            lambda item: side.curvature(item[0], item[1], vector, samples, limit),
-            (past.tasks, updates),
+            lambda item: side.curvature(*item, vector, samples, limit),
+            (past.tasks, past.updates),
             local.execution,
             cost=past.cost,
         )

@@ -31,7 +31,7 @@ from fedjax_value.training.history import Report
 from fedjax_value.training.loop import simulate
 
 VARIANTS = ("corrected", "sweep", "published")
-_SETTINGS = ("variant", "depth", "rank", "subspace", "local", "exact_drop", "prices")
+_SETTINGS = ("variant", "depth", "rank", "subspace", "local", "exact_drop", "prices", "replay")
 
 
 @pytree
@@ -73,6 +73,8 @@ class Ripple:
     local: bool = dataclasses.field(metadata=STATIC)
     exact_drop: bool = dataclasses.field(metadata=STATIC)
     prices: bool = dataclasses.field(metadata=STATIC)
+    replay: bool = dataclasses.field(default=True, metadata=STATIC)
+    in_place: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def init(
         self, server: State, clients: Clients, *, cohort_size: int | None = None, rounds: int = 0
@@ -125,7 +127,7 @@ class Ripple:
             return when(state.window[0].live, half, state)
 
         side = self._side(state, clients, past)
-        curvature = state.curvature.observe(side, past, past.updates, self.rank)
+        curvature = state.curvature.observe(side, past, self.rank, self.in_place)
         state = dataclasses.replace(state, curvature=curvature)
         if state.drop_term is not None:
             state = self._drop(state, side, past)
@@ -173,7 +175,10 @@ class Ripple:
         side, directions = self._side(state, clients, past), state.curvature.directions(gradients)
         if self.variant == "published":  # Its drop term was paid in the round itself.
             directions = directions.at[0].set(0)
-        earnings = self._map(Partial(ClientSide.replay, side, directions), past.tasks, past.cost)
+        earn, items = ClientSide.at_end, (past.tasks, past.updates)
+        if self.replay:
+            earn, items = ClientSide.replay, past.tasks
+        earnings = self._map(Partial(earn, side, directions), items, past.cost)
         state = dataclasses.replace(state, accounts=state.accounts.credit(past, earnings))
         if self.track is None:
             return state
@@ -219,7 +224,8 @@ class Ripple:
             f"a ripple window of depth {self.depth}",
             'lower depth, rank or subspace, or use variant="sweep"',
         )
-        return self.prices or (self.variant == "sweep" and needed + updates <= execution.budget / 2)
+        fits = updates <= execution.budget / 16 and needed + updates <= execution.budget / 2
+        return self.prices or (fits and not self.replay)
 
 
 def ripple(
@@ -235,6 +241,7 @@ def ripple(
     exact_drop: bool = False,
     prices: bool = False,
     track: Any = None,
+    replay: bool | None = None,
 ) -> Ripple:
     """Ripple Shapley as pure functions, to follow a training loop of your own.
 
@@ -255,6 +262,10 @@ def ripple(
         exact_drop: For "published": take Eq. 5's differences themselves, not their slopes.
         prices: Keep `state.prices` live, which holds `depth` rounds of updates. Not for "sweep".
         track: Positions of samples whose `trajectories` to keep. Not for "sweep".
+        replay: For "corrected": train once more, to take each sample's gradient at its own steps.
+            False takes it near the client's final model, in about half the time. None replays
+            only for `track`, for `prices`, which the values then add up to, and for a model with
+            a training mode, such as dropout.
     """
     if fed.local.optimizer is not None or fed.local.proximal is not None:
         raise InputError(
@@ -269,6 +280,12 @@ def ripple(
         raise InputError('held_out is for validation="local"')
     if variant == "sweep" and (prices or track is not None):
         raise InputError('variant="sweep" gives no prices or trajectories: use "corrected"')
+    needed = variant == "published" or track is not None
+    if replay is None:
+        better = prices or fed.local.model.train_apply is not None
+        replay = needed or (better and variant == "corrected")
+    if (variant == "sweep") if replay else needed:
+        raise InputError('"sweep" never replays, and "published" and track= always do')
     return Ripple(
         fed,
         as_validation(validation_set),
@@ -281,6 +298,7 @@ def ripple(
         validation == "local",
         exact_drop,
         prices,
+        replay,
     )
 
 
@@ -305,6 +323,7 @@ def ripple_shapley(
     method = ripple(
         fed, validation_set, depth=depth, rank=rank, subspace=subspace, variant=variant, **options
     )
+    method = dataclasses.replace(method, in_place=True)  # No earlier state is read again.
     follower: Any = types.SimpleNamespace(
         kept=method.init(fed.init(params, key), clients, rounds=rounds)
     )
@@ -347,4 +366,4 @@ def _padded(round: Round, width: int) -> Round:
 
 @jax.jit
 def _carried(directions: Array, shares: Array, changes: Array) -> Array:
-    return (directions.sum(0) + trees.matmul(shares, changes)).astype(directions.dtype)
+    return (directions[0] + directions[1] + trees.matmul(shares, changes)).astype(directions.dtype)

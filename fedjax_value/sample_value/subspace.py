@@ -1,6 +1,7 @@
 """Ripple Shapley's progressive subspace: one small basis for the curvature of many rounds."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,10 +46,10 @@ class Subspace:
             The new subspace; T = Q_new Q_oldᵀ, by which an old core C becomes T C Tᵀ; and the
             coordinates B of `vectors` in the new basis.
         """
-        size, joint = len(self.basis), jnp.concatenate([self.basis, vectors])
+        size, joint = len(self.basis), [self.basis, vectors]
         # The weights stay out of this Gram matrix, where they would be squared and lose the weak
         # directions to rounding.
-        gram = matmul(joint, joint.T)
+        gram = trees.row_products(joint, joint)
         lengths, axes = jnp.linalg.eigh(gram)
         frame = (axes * jnp.where(lengths > _DEPENDENT, jax.lax.rsqrt(lengths), 0)).T
         weighted = matmul(frame, gram) * jnp.append(memory * self.strengths, jnp.abs(weights))
@@ -56,5 +57,13 @@ class Subspace:
         used = strengths[:size] > 1e-6 * strengths[0]
         recipe = trees.keep_rows(used, matmul(turn[:, :size].T, frame))
         coordinates = matmul(recipe, gram)
-        moved = Subspace(matmul(recipe, joint), strengths[:size] * used)
+
+        def turned(basis: Array, start: Any, width: int) -> Array:
+            block = matmul(recipe, trees.columns([basis, vectors], start, width))
+            return jax.lax.dynamic_update_slice_in_dim(basis, block, start, 1)
+
+        basis = trees.fold_columns(
+            turned, self.basis.astype(gram.dtype), len(gram), vectors.shape[1]
+        )
+        moved = Subspace(basis, strengths[:size] * used)
         return moved, coordinates[:, :size], coordinates[:, size:]

@@ -241,10 +241,13 @@ def _tickets(key: Array, clients: Clients) -> Array:
 
 @functools.partial(jax.jit, static_argnums=4)
 def _aggregate(state: State, round: Round, weights: Array, scale: Any, relative: bool) -> State:
+    updates = trees.floats(round.params, round.updates)
     keep = round.included
-    updates = trees.keep_rows(keep, trees.floats(round.params, round.updates))
-    weights = trees.shares(weights, keep) if relative else trees.widen(weights)
-    delta = trees.mix(scale * weights, updates)
+    weights = trees.shares(weights, keep) if relative else jnp.where(keep, trees.widen(weights), 0)
+    mix = functools.partial(trees.mix, scale * weights)
+    # Blanking rows copies the stack, and is needed only where 0 × NaN would spread.
+    finite = trees.finite_rows(updates).all()
+    delta = jax.lax.cond(finite, mix, lambda u: mix(trees.keep_rows(keep, u)), updates)
     return State(trees.shift(state.params, delta), state.key, state.round + 1)
 
 

@@ -30,8 +30,8 @@ def squared(outputs, y):
     return (outputs - y) ** 2 / 2
 
 
-@pytest.mark.parametrize("variant", ["corrected", "sweep"])
-def test_on_a_quadratic_with_one_full_batch_step_they_equal_exact_influence(variant):
+@pytest.mark.parametrize("options", [{}, {"replay": True}, {"variant": "sweep"}])
+def test_on_a_quadratic_with_one_full_batch_step_they_equal_exact_influence(options):
     data = [(x, y.astype("f4")) for x, y in (samples(n, n) for n in (5, 11, 8, 30))]
     fed = fv.fedavg(
         regression,
@@ -43,7 +43,7 @@ def test_on_a_quadratic_with_one_full_batch_step_they_equal_exact_influence(vari
     )
     arguments = fed, jnp.zeros(4), fv.Clients.from_arrays(data[:3]), data[3], KEY
     exact = fv.exact_influence(*arguments, rounds=6, target="trajectory")
-    found = fv.ripple_shapley(*arguments, rounds=6, rank=4, subspace=4, variant=variant)
+    found = fv.ripple_shapley(*arguments, rounds=6, rank=4, subspace=4, **options)
     assert relative_error(found.values, exact.values) < 1e-4
 
 
@@ -155,6 +155,16 @@ def test_sweep_recomputes_the_updates_that_it_has_no_room_for():
         run("corrected", tight)
 
 
+def test_corrected_does_too():
+    tight = dataclasses.replace(FED.local, execution=fv.Execution(memory=10_000))
+    tight = dataclasses.replace(FED, local=tight)
+    assert (
+        fv.ripple(tight, VALIDATION, **SMALL).init(FED.init(PARAMS, KEY), CLIENTS).blank.updates
+        is None
+    )
+    close(run("corrected", tight).values, run("corrected").values)
+
+
 @pytest.mark.parametrize("variant", ["corrected", "published"])
 def test_trajectories_from_explicit_gradients_sum_to_the_values(variant):
     found = run(variant, track=[0, 7, 23])
@@ -190,6 +200,8 @@ def test_other_optimisers_are_refused_with_the_alternative(optimizer):
         ("paper", {}, "variant must be one of"),
         ("sweep", {"prices": True}, "gives no prices"),
         ("corrected", {"validation": "local"}, "are for variant"),
+        ("sweep", {"replay": True}, "never replays"),
+        ("published", {"replay": False}, "always do"),
         ("corrected", {"depth": 0}, "depth must be"),
         ("corrected", {"track": [24]}, "track must be"),
     ],
