@@ -26,12 +26,21 @@ def measure(script: Path, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, script, "--seed", str(seed), "--out", out]
         began = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+        terminal = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm"}  # For rich's progress bar.
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=terminal) as child:
+            chunks = iter(lambda: os.read(child.stdout.fileno(), 65536), b"")
+            shown = [time.perf_counter() - began for chunk in chunks if b"compiling" in chunk]
             usage = os.wait4(child.pid, 0)[2]
         elapsed = time.perf_counter() - began
         results = json.loads((Path(out) / "run.json").read_text())["results"]
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seed": seed, "seconds": elapsed, "peak GB": peak / 1e9, **results}
+    return {
+        "seed": seed,
+        "seconds": elapsed,
+        "bar after": shown[0],
+        "peak GB": peak / 1e9,
+        **results,
+    }
 
 
 def main(options: Cold) -> None:

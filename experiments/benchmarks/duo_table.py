@@ -23,11 +23,9 @@ COUNTED = ("mr", "tmr", "gtg", "tmc", "permutation", "complementary")
 
 
 @dataclasses.dataclass(frozen=True)
-class DuoTable:
+class DuoTable(timing.Data):
     """Time every method on one round. * marks a count of evaluations times their cost."""
 
-    data: str | None = None
-    """As in duo.py. The default is the shipped subset."""
     users: tuple[int, ...] = (5, 10, 50, 100)
     repeats: int = 2
     patience: float = 10.0
@@ -82,7 +80,7 @@ def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]
 
 def main(options: DuoTable) -> None:
     timing.show_machine()
-    dataset = fv.load_dataset(options.data)
+    dataset = options.dataset()
     print(f"data: {dataset.name}")
     warnings.simplefilter("ignore", fv.ValuationWarning)
     columns = {f"{users} users": column(dataset, users, options) for users in options.users}

@@ -19,11 +19,9 @@ from fedjax_value.results import scores
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimators:
+class Estimators(timing.Data):
     """Measure the estimators' accuracy on real MLP rounds."""
 
-    data: str | None = None
-    """As in duo.py. The default is the shipped subset."""
     tables: tuple[str, ...] = ("failures", "coverage", "large")
     """Which tables to measure."""
     seeds: int = 200
@@ -178,7 +176,7 @@ def latin_reference(game: fv.RoundGame, sweeps: int, seed: int) -> tuple[np.ndar
 
 def main(options: Estimators) -> None:
     timing.show_machine()
-    dataset = fv.load_dataset(options.data)
+    dataset = options.dataset()
     print(f"data: {dataset.name}")
     warnings.simplefilter("ignore", fv.ValuationWarning)
     for name in options.tables:

@@ -23,11 +23,9 @@ BASELINES = ("FedProx", "S-FedAvg", "FedSV", "AFedSV+")
 
 
 @dataclasses.dataclass(frozen=True)
-class RippleTable:
+class RippleTable(timing.Data):
     """Time the paper's protocol: 100 clients of two shards each, 10 a round, five local epochs."""
 
-    data: str | None = None
-    """As in ripple.py. The default is the shipped subset."""
     model: str = "mlp"
     """mlp, or small-cnn for CIFAR-10."""
     rounds: int = 100
@@ -158,7 +156,7 @@ def scaling(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations)
 
 def main(options: RippleTable) -> None:
     timing.show_machine()
-    dataset, log = fv.load_dataset(options.data), timing.Compilations()
+    dataset, log = options.dataset(), timing.Compilations()
     print(f"data: {dataset.name}; model: {options.model}")
     timing.show("Cumulative seconds", table(options, dataset, log))
     if options.scaling:

@@ -20,11 +20,9 @@ RATE, TAU, GAMMA = 0.05, 0.3, 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Rounds:
+class Rounds(timing.Data):
     """Time a round of training plus DuoShapley."""
 
-    data: str | None = None
-    """As in duo.py. The default is the shipped subset."""
     users: int = 50
     repeats: int = 3
     tables: tuple[str, ...] = ("cnn", "mlp", "own", "scaling", "selection")
@@ -182,7 +180,7 @@ def selection(f: Federation) -> Any:
 
 def main(options: Rounds) -> None:
     timing.show_machine()
-    dataset, log = fv.load_dataset(options.data), timing.Compilations()
+    dataset, log = options.dataset(), timing.Compilations()
     users, repeats = options.users, options.repeats
     print(f"torch {torch.__version__}; data: {dataset.name}; {users} users")
     tables = {

@@ -1,5 +1,6 @@
 """Timing that is fair on a noisy machine."""
 
+import dataclasses
 import os
 import platform
 import re
@@ -10,9 +11,33 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
 
+import fedjax_value as fv
 from fedjax_value.results.folder import environment
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The flags for a benchmark's data."""
+
+    data: str | None = None
+    """As in duo.py. The default is the shipped subset."""
+    paper_size: bool = False
+    """Repeat the data to the papers' 60,000 training and 10,000 test samples."""
+
+    def dataset(self) -> fv.Dataset:
+        """Load what the flags name."""
+        found = fv.load_dataset(self.data)
+        if not self.paper_size:
+            return found
+        train, test = np.arange(60_000) % len(found.y_train), np.arange(10_000) % len(found.y_test)
+        splits = (
+            (found.x_train[train], found.y_train[train]),
+            (found.x_test[test], found.y_test[test]),
+        )
+        return fv.Dataset.from_arrays(f"{found.name}, repeated", *splits)
 
 
 def seconds(job: Callable[[], Any]) -> float:

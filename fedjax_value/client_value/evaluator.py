@@ -46,7 +46,14 @@ class Evaluator:
         leaves, structure = jax.tree.flatten(params)
         matrices = structure.flatten_up_to(updates)
         product = Partial(_first_layer, self.model, params, x)
-        outputs = batched_map(product, matrices[position], self.execution)
+        execution = self.execution
+        if (
+            execution.on_cpu
+        ):  # Even there, one wide product is twice as fast as one for each client.
+            execution = dataclasses.replace(
+                execution, mode="vmap", memory=min(execution.budget, 2**30)
+            )
+        outputs = batched_map(product, matrices[position], execution)
         matrices[position] = None
         return dataclasses.replace(
             self,

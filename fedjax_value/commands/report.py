@@ -4,9 +4,11 @@ import dataclasses
 from pathlib import Path
 
 import tyro
+from jinja2 import UndefinedError
 
 from fedjax_value.commands import console
 from fedjax_value.core.checks import InputError
+from fedjax_value.data.sources.files import reading
 from fedjax_value.results import folder, report
 
 
@@ -24,4 +26,6 @@ def main(options: Rebuild) -> None:
         raise InputError(
             f"{options.run} has no run.json, so it is not the folder of a finished run"
         )
-    console.say(f"Report: {report.write(options.run, record)}")
+    with reading(options.run / "run.json", LookupError, TypeError, AttributeError, UndefinedError):
+        page = report.write(options.run, record)
+    console.say(f"Report: {page}")

@@ -36,6 +36,8 @@ def check_free(out: Path | None, overwrite: bool) -> None:
         return
     if not out.is_dir():
         raise InputError(f"--out {out} is a file, not a folder")
+    if overwrite:
+        read(out)  # `clear` needs its list of files, and would fail only after the run.
     held = [path for path in out.iterdir() if path.suffix in (".csv", ".png", ".json")]
     if held and not overwrite:
         what = "a run" if out / "run.json" in held else min(held).name

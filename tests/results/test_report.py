@@ -74,3 +74,12 @@ def test_a_folder_that_is_no_run_or_is_from_a_later_release_is_refused(folder, c
         with pytest.raises(SystemExit):
             cli.main(["report", str(path)])
         assert message in capsys.readouterr().err
+
+
+def test_a_damaged_record_is_named_before_any_work(folder, capsys):
+    for text, command in {'{"format_version": 1}': "report", "{": "duo --overwrite --out"}.items():
+        (folder / "run.json").write_text(text)
+        with pytest.raises(SystemExit):
+            cli.main([*command.split(), str(folder)])
+        shown = capsys.readouterr()
+        assert "run.json" in shown.err and not shown.out

@@ -1,0 +1,78 @@
+"""Run the device-sensitive tests and every benchmark on this device, and write the tables."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from fedjax_value.cli import launch
+from fedjax_value.core.checks import check_choice
+
+HERE = Path(__file__).resolve().parent
+TESTS = (
+    "core/test_batching.py core/test_rewrite.py core/test_trees.py core/test_accelerator.py "
+    "training/test_fedavg.py client_value/test_games.py sample_value/test_lanczos.py"
+)
+# Each script's flags on a CPU and on an accelerator, cut down so that all fit in ten minutes.
+SCRIPTS = {
+    "roofline": ("--users 20 --repeats 2", "--paper-size"),
+    "rounds": ("--users 20 --repeats 1", "--paper-size --repeats 2 --tables cnn mlp selection"),
+    "duo_table": ("--users 10 --repeats 1 --patience 2", "--users 50 --repeats 1 --patience 2"),
+    "ripple_table": ("--rounds 20 --slow-rounds 2 --no-published",) * 2,
+    "cold": ("--seeds 0",) * 2,
+    "scale": ("--curves clients rounds --smallest", "--curves clients --largest"),
+    "estimators": ("--tables coverage --seeds 10",) * 2,
+    "kills": ("--kills 1",) * 2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class All:
+    """Everything runs on the shipped images. It needs the test extra and PyTorch."""
+
+    out: Path | None = None
+    """The Markdown file for the tables. The default is a new one under runs/."""
+    only: tuple[str, ...] = ()
+    """Run only these: tests, or the names of scripts in this folder."""
+
+
+def main(options: All) -> None:
+    for name in options.only:
+        check_choice("--only", name, ["tests", *SCRIPTS])
+    # JAX would otherwise take most of a GPU's memory, and leave too little to PyTorch.
+    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    backend = subprocess.check_output(ask, env=env, text=True).strip()
+    tests = [f"../../tests/{name}" for name in TESTS.split()]
+    steps = {"tests": ["-m", "pytest", "-q", "-n", "2", "--tb=short", *tests]}
+    for name, flags in SCRIPTS.items():
+        steps[name] = [f"{name}.py", *flags[backend != "cpu"].split()]
+
+    out = options.out or Path("runs", f"benchmarks-{backend}-{time.strftime('%Y%m%d-%H%M%S')}.md")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    failed, start = [], time.perf_counter()
+    with out.open("x", encoding="utf-8") as page:
+        print(f"# Benchmarks on the {backend.upper()}", file=page)
+        for name in options.only or steps:
+            # The tests' tolerances are float32's, and a GPU's default is TF32.
+            exact = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"} if name == "tests" else {}
+            began, command = time.perf_counter(), [sys.executable, *steps[name]]
+            done = subprocess.run(
+                command, cwd=HERE, env=env | exact, stdout=subprocess.PIPE, text=True
+            )
+            failed += [name] * bool(done.returncode)
+            status = (
+                f"{'FAILED' if done.returncode else 'done'} in {time.perf_counter() - began:.0f} s"
+            )
+            text = f"\n## {name}\n\n`python {' '.join(steps[name])}`: {status}\n\n{done.stdout}"
+            for file in (page, sys.stdout):
+                print(text, end="", file=file, flush=True)
+    print(f"\nTables: {out}, after {time.perf_counter() - start:.0f} s")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    launch(All, main)
