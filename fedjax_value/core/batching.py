@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array
 
 from fedjax_value.core import devices, trees
-from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.trees import PyTree
 
@@ -50,41 +50,35 @@ def batched_map(
             grouped by cost, since a vmapped loop runs as long as its longest member.
     """
     functions = [f if isinstance(f, Partial) else Partial(f) for f in (fn, prepare or _same)]
-    count, concrete = trees.length(xs), is_concrete(functions, xs, cost)
-    chosen = execution.devices(traced=not concrete)
+    count, eager = trees.length(xs), _eager()
+    chosen = execution.devices(traced=not eager)
     if count > 1 and len(chosen) > 1 and not jax.sharding.get_abstract_mesh().manual_axes:
         mesh, arguments = devices.mesh_of(chosen), (*functions, xs, cost)
-        if concrete and _outside_jit(*arguments, execution):
+        if eager:
             return devices.local(_sharded(*devices.replicated(arguments, mesh), execution, mesh))
-        if execution.devices(traced=True):
-            return _sharded(*arguments, execution, mesh)
+        return _sharded(*arguments, execution, mesh)
     workers = min(execution.num_workers, count)
-    if workers > 1 and concrete:
-        # XLA runs a program's loops one after another, and spreads only large operations over the
-        # cores. Programs that are called from different threads do run side by side.
-        hands, places = _deal(xs, cost, workers)
-        first = *functions, *hands[0], execution
-        if _outside_jit(*first):
-            # Compiled here, because JAX's settings are local to the calling thread.
-            program = _map.lower(*first).compile()
+    if workers < 2 or not eager:
+        return _map(*functions, xs, cost, execution)
 
-            def play(hand: Any) -> PyTree:
-                return jax.block_until_ready(program(*functions, *hand))
+    # XLA runs a program's loops one after another, and spreads only large operations over the
+    # cores. Programs that are called from different threads do run side by side.
+    hands, places = _deal(xs, cost, workers)
+    # Compiled here, because JAX's settings are local to the calling thread.
+    program = _map.lower(*functions, *hands[0], execution).compile()
 
-            others = _threads().map(play, hands[1:])
-            return _gather([play(hands[0]), *others], places)
-    return _map(*functions, xs, cost, execution)
+    def play(hand: Any) -> PyTree:
+        return jax.block_until_ready(program(*functions, *hand))
 
-
-def _outside_jit(*arguments: Any) -> bool:
-    """Whether `_map` would run now: no trace is open, and its functions close over no tracer."""
-    closed_over = jax.make_jaxpr(_map, static_argnums=4)(*arguments).consts
-    return is_concrete(closed_over, _probe())
+    others = _threads().map(play, hands[1:])
+    return _gather([play(hands[0]), *others], places)
 
 
-@jax.jit
-def _probe() -> Array:
-    return jnp.zeros(())
+def _eager() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is tracing. Arguments alone would not show a closure's."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now == get_opaque_trace_state()
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

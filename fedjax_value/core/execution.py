@@ -1,6 +1,7 @@
 """How work is laid out on a device."""
 
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -74,13 +75,7 @@ class Execution:
     @property
     def budget(self) -> int:
         """The memory budget in bytes."""
-        if self.memory is not None:
-            return self.memory
-        if stats := jax.local_devices()[0].memory_stats():
-            return stats["bytes_limit"]
-        import psutil  # The CPU backend reports no memory statistics.
-
-        return psutil.virtual_memory().total
+        return self.memory or _device_memory()
 
     def require(self, size: int, what: str, advice: str) -> None:
         """Refuse to go on if `what`, of `size` bytes, won't fit the budget."""
@@ -96,3 +91,12 @@ class Execution:
 
 
 AUTO = Execution()
+
+
+@functools.cache
+def _device_memory() -> int:
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    import psutil  # The CPU backend reports no memory statistics.
+
+    return psutil.virtual_memory().total

@@ -116,7 +116,7 @@ def simulate(
             on_round(Report(round, state, estimate, ledger, seconds, weights)) if on_round else None
         )
         on_host = {name: jax.device_get(found) for name, found in estimates.items()}
-        history.append(Entry(np.asarray(round.cohort), on_host, seconds, notes))
+        history.append(Entry(np.array(round.cohort), on_host, seconds, notes))
         del round  # Or two stacks of updates would be held while the next round trains.
         if store and store.due(last=number + 1 == rounds):
             store.save(number + 1, (state, memory), [entry.to_log() for entry in history])
