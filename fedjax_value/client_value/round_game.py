@@ -19,7 +19,7 @@ from fedjax_value.client_value.games import (
     mixture_weights,
     split_extremes,
 )
-from fedjax_value.core import trees
+from fedjax_value.core import trees, wide
 from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import Metric, accuracy, check_labels
@@ -100,7 +100,7 @@ class RoundGame(MixtureGame):
     @jax.jit
     def gram(self) -> Float[Array, "n n"]:
         """The dot products of the updates' trainable parts."""
-        return trees.gram(self._directions())
+        return wide.gram(self._directions())
 
     def outputs(self, weights: Float[Array, "c n"]) -> PyTree:
         """The validation outputs of each model w + Σ weight_i·Δ_i."""
@@ -190,7 +190,7 @@ def _cosines(shares: Array, updates: PyTree) -> Array:
 
 @jax.jit
 def _scaled_gram(updates: PyTree) -> Array:
-    return trees.gram(updates, jnp.minimum(trees.row_maxima(updates).max(), 1e37))
+    return wide.gram(updates, jnp.minimum(trees.row_maxima(updates).max(), 1e37))
 
 
 def _check_updates(params: PyTree, updates: PyTree, count: int) -> None:

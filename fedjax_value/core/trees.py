@@ -5,8 +5,8 @@ Products ask for full precision, since GPUs otherwise round float32 operands to 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,7 @@ from jaxtyping import Array, Bool, Float
 from fedjax_value.core.checks import InputError
 
 PyTree = Any
-T = TypeVar("T")
 FULL = jax.lax.Precision.HIGHEST
-# The most numbers of a stack that are copied at a time.
-_BLOCK = 2**22
 
 
 def is_float(leaf: Any) -> bool:
@@ -175,37 +172,6 @@ def dots(stack: PyTree, vector: PyTree) -> Float[Array, " n"]:
     """Each member's dot product with `vector`."""
     pairs = zip(rows(stack), jax.tree.leaves(vector), strict=True)
     return jnp.asarray(sum(matmul(m, widen(v).ravel()) for m, v in pairs))
-
-
-def fold_columns(step: Callable[[T, Any, int], T], carry: T, height: int, length: int) -> T:
-    """`step(carry, start, width)` over the columns of a wide matrix, which is then never copied."""
-    width = max(min(length, _BLOCK // height), 1)
-    count, rest = divmod(length, width)
-    if count:
-        carry = jax.lax.fori_loop(0, count, lambda i, c: step(c, i * width, width), carry)
-    return step(carry, count * width, rest) if rest else carry
-
-
-def columns(matrices: Sequence[Array], start: Any, width: int) -> Array:
-    """These columns of the matrices, one below the other. A vector counts as a row."""
-    return jnp.vstack([jax.lax.dynamic_slice_in_dim(m, start, width, -1) for m in matrices])
-
-
-def row_products(left: Sequence[Array], right: Sequence[Array], scale: Any = None) -> Array:
-    """`vstack(left) @ vstack(right).T`, a few columns at a time, each first divided by `scale`."""
-
-    def add(total: Any, start: Any, width: int) -> Array:
-        a, b = (columns(matrices, start, width) for matrices in (left, right))
-        a, b = (a, b) if scale is None else (ratio(a, scale), ratio(b, scale))
-        return total + matmul(a, b.T)
-
-    zeros = jnp.zeros_like(jax.eval_shape(lambda: add(0, 0, 0)))
-    return fold_columns(add, zeros, max(zeros.shape), left[0].shape[-1])
-
-
-def gram(stack: PyTree, scale: Any = None) -> Float[Array, "n n"]:
-    """The dot product of every pair of members, each divided by `scale`."""
-    return jnp.asarray(sum(row_products([m], [m], scale) for m in rows(stack)))
 
 
 def cosines(stack: PyTree, direction: PyTree) -> Float[Array, " n"]:

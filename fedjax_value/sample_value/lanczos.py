@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fedjax_value.core import trees
+from fedjax_value.core import trees, wide
 from fedjax_value.core.checks import check_count
 from fedjax_value.core.trees import PyTree, matmul
 
@@ -60,7 +60,7 @@ def top_pairs(
     values, rotation = values[order], rotation[order]
     spare = jnp.abs(values) <= _NEGLIGIBLE * jnp.finfo(like.dtype).eps * jnp.abs(values[0])
     values, rotation = (trees.pad_rows(x, k) for x in trees.keep_rows(~spare, (values, rotation)))
-    return values, matmul(rotation, basis)
+    return values, wide.combined(rotation, [basis])
 
 
 def lanczos(

@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from fedjax_value.core import trees
+from fedjax_value.core import trees, wide
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.records import STATIC, pytree
@@ -81,13 +81,13 @@ class Curvature:
     def directions(self, gradients: tuple[Array, ...]) -> Float[Array, "2 d"]:
         """What the oldest round's samples are measured against, for drop and for ripple."""
         basis, (first, *later) = self.subspace.basis, gradients
-        inside = trees.row_products(gradients, [basis])
+        inside = wide.products(gradients, [basis])
         folded = ripple_chain(self.cores.at[0].set(0), inside.at[0].set(0))[0]
         # What is kept whole, and its coordinates. `published` drops what the subspace lacks.
         whole = jnp.stack([first, sum([] if self.published else later, 0 * first)])
         kept = jnp.stack([inside[0], inside[1:].sum(0) * (not self.published)])
         wanted = jnp.stack([inside[0], folded])
-        return whole + matmul(wanted + matmul(wanted, self.damping[0]) - kept, basis)
+        return whole + wide.combined(wanted + matmul(wanted, self.damping[0]) - kept, [basis])
 
     @jax.jit
     def by_depth(

@@ -1,13 +1,12 @@
 """Ripple Shapley's progressive subspace: one small basis for the curvature of many rounds."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fedjax_value.core import trees
+from fedjax_value.core import trees, wide
 from fedjax_value.core.records import pytree
 from fedjax_value.core.trees import matmul
 
@@ -49,7 +48,7 @@ class Subspace:
         size, joint = len(self.basis), [self.basis, vectors]
         # The weights stay out of this Gram matrix, where they would be squared and lose the weak
         # directions to rounding.
-        gram = trees.row_products(joint, joint)
+        gram = wide.products(joint, joint)
         lengths, axes = jnp.linalg.eigh(gram)
         frame = (axes * jnp.where(lengths > _DEPENDENT, jax.lax.rsqrt(lengths), 0)).T
         weighted = matmul(frame, gram) * jnp.append(memory * self.strengths, jnp.abs(weights))
@@ -57,13 +56,5 @@ class Subspace:
         used = strengths[:size] > 1e-6 * strengths[0]
         recipe = trees.keep_rows(used, matmul(turn[:, :size].T, frame))
         coordinates = matmul(recipe, gram)
-
-        def turned(basis: Array, start: Any, width: int) -> Array:
-            block = matmul(recipe, trees.columns([basis, vectors], start, width))
-            return jax.lax.dynamic_update_slice_in_dim(basis, block, start, 1)
-
-        basis = trees.fold_columns(
-            turned, self.basis.astype(gram.dtype), len(gram), vectors.shape[1]
-        )
-        moved = Subspace(basis, strengths[:size] * used)
+        moved = Subspace(wide.combined(recipe, joint), strengths[:size] * used)
         return moved, coordinates[:, :size], coordinates[:, size:]
