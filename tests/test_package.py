@@ -9,11 +9,12 @@ import pytest
 from fedjax_value import cli
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # Python blocks, and the commands that work on the files that those make.
 BLOCKS = re.compile(r"```(?:python\n(.*?)|sh\n(fedjax-value .*?))```", re.DOTALL)
 EXAMPLES = {
     page.name: blocks
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    for page in PAGES
     if (blocks := BLOCKS.findall(page.read_text(encoding="utf-8")))
 }
 
@@ -31,13 +32,26 @@ def test_a_page_s_examples_run(page, tmp_path, monkeypatch):
             cli.main(command.split()[1:])
 
 
+def test_every_script_takes_the_flags_that_the_docs_give_it(monkeypatch):
+    pytest.importorskip("torch")
+    pages = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    commands = set(re.findall(r"(?:python |`)(?:experiments/)?([\w/]+\.py)( --[^`\n#]*)", pages))
+    parsed, launch = [], cli.launch
+    monkeypatch.setattr(cli, "launch", lambda options, _: launch(options, parsed.append))
+    monkeypatch.syspath_prepend(ROOT / "experiments/benchmarks")
+    for script, flags in sorted(commands):
+        monkeypatch.setattr(sys, "argv", [script, *flags.split()])
+        runpy.run_path(str(ROOT / "experiments" / script), run_name="__main__")
+    assert len(parsed) == len(commands) > 10
+
+
 def test_the_reference_is_that_of_the_docstrings():
     tool = runpy.run_path(str(ROOT / "tools/make_api_page.py"))
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run tools/make_api_page.py"
 
 
 def test_links_lead_to_files():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 

@@ -16,6 +16,7 @@ from fedjax_value.core.checks import ValuationWarning
 
 _SECONDS_BETWEEN_LINES = 10
 _MOST_WARNINGS = 5
+_WIDEST = 160
 
 
 def say(text: str = "", *, error: bool = False) -> None:
@@ -75,7 +76,8 @@ def show_table(table: pd.DataFrame, title: str = "", gap_after: int | None = Non
     for number, row in enumerate(table.itertuples(index=False), 1):
         cells = [f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row]
         view.add_row(*map(Text, cells), end_section=number == gap_after)
-    Console().print(view)
+    # A wide table runs on, since numbers that are folded into narrow columns cannot be read.
+    Console(width=_WIDEST).print(view)
 
 
 def show_best_and_worst(values: pd.DataFrame, title: str, each: int = 5) -> None:
