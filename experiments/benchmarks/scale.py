@@ -69,7 +69,7 @@ def federation(clients: int, each: int, network: Any = None, rows: int = 400) ->
 
 
 def valued(clients: int, each: int, cohort: int, rounds: int, method: Callable) -> dict[str, float]:
-    """Rounds of training and client values. The first two, which compile, are not timed."""
+    """Rounds of training and client values. Where there are more, the first two are not timed."""
     apply, params, held, validation = federation(clients, each)
     fed = fv.fedavg(apply, local_epochs=1, participation=cohort / clients)
     log, process = timing.Compilations(), psutil.Process()
@@ -137,7 +137,7 @@ CURVES: dict[str, Curve] = {
         (100, 250, 500, 1000),
         {
             "Duo": lambda n: valued(n, 60, n, 7, duo),
-            "surrogate": lambda n: valued(n, 60, n, 2, fv.surrogate_shapley),
+            "surrogate": lambda n: valued(n, 60, n, 1, fv.surrogate_shapley),
         },
     ),
     "samples": (
@@ -152,7 +152,7 @@ CURVES: dict[str, Curve] = {
     ),
     "resnet": (
         "width of ResNet-18",
-        (16, 32, 64),
+        (16, 64),
         {
             name: lambda n, name=name: ripple(name, federation(2, 10, ResNet18(n), 20), 21)
             for name in ("sweep", "corrected")

@@ -160,7 +160,7 @@ def _shared_sketch(
 
     def matvec(vector: Array) -> Array:
         products = batched_map(
-            lambda item: side.curvature(*item, vector, samples, limit),
+            lambda item: side.curvature(item[0], item[1], vector, samples, limit),
             (past.tasks, past.updates),
             local.execution,
             cost=past.cost,
