@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 
@@ -65,3 +66,12 @@ def interrupted(monkeypatch):
         assert getattr(end.value, "code", 130) == 130
 
     return stop
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Linux allows a process 65,530 memory maps. Programs use them up, and XLA then crashes."""
+    if len(_compilations) > 1000:
+        _compilations.clear()
+        jax.clear_caches()
+        gc.collect()
