@@ -51,9 +51,7 @@ class Clients:
         if not filled:
             raise InputError("every client is empty: at least one needs a sample")
         _check_alike(filled)
-        x, y = jax.tree.map(lambda *parts: np.concatenate(parts), *filled.values())
-        del datasets, filled  # Or the samples would be held three times over.
-        x, y = trees.as_arrays((x, y))
+        x, y = trees.as_arrays(jax.tree.map(lambda *parts: np.concatenate(parts), *filled.values()))
         return cls(x, y, jnp.asarray(np.cumsum([0, *sizes]), jnp.int32), roster)
 
     def across_processes(self) -> "Clients":
