@@ -22,7 +22,7 @@ class Kills:
 
     kills: int = 20
     """How many runs are killed, once each. Every fourth gets Ctrl-C, and the others SIGKILL."""
-    flags: str = "--users 8 --noisy-users 2 --rounds 40 --samples 1000 --budget 100"
+    flags: str = "--users 8 --noisy-users 2 --rounds 20 --budget 100"
     seed: int = 0
 
 
