@@ -55,12 +55,20 @@ def top_pairs(
     matvec: Callable[[Array], Array], like: Float[Array, " d"], k: int, steps: int, key: Array
 ) -> tuple[Float[Array, " k"], Float[Array, "k d"]]:
     """`top_eigenpairs` on flat vectors."""
+    values, rotation, basis = top_factors(matvec, like, k, steps, key)
+    return values, wide.combined(rotation, [basis])
+
+
+def top_factors(
+    matvec: Callable[[Array], Array], like: Float[Array, " d"], k: int, steps: int, key: Array
+) -> tuple[Float[Array, " k"], Float[Array, "k s"], Float[Array, "s d"]]:
+    """`top_pairs`, with the vectors left as `rotation @ basis`. That saves the room for k."""
     values, rotation, basis = lanczos(matvec, jnp.zeros_like(like), steps, key)
     order = jnp.argsort(-jnp.abs(values))[:k]
     values, rotation = values[order], rotation[order]
     spare = jnp.abs(values) <= _NEGLIGIBLE * jnp.finfo(like.dtype).eps * jnp.abs(values[0])
     values, rotation = (trees.pad_rows(x, k) for x in trees.keep_rows(~spare, (values, rotation)))
-    return values, wide.combined(rotation, [basis])
+    return values, rotation, basis
 
 
 def lanczos(

@@ -22,7 +22,7 @@ from fedjax_value.core.trees import matmul
 from fedjax_value.sample_value.accounts import Past
 from fedjax_value.sample_value.chain import carry_forward, many_steps, ripple_chain
 from fedjax_value.sample_value.client import ClientSide
-from fedjax_value.sample_value.lanczos import top_pairs
+from fedjax_value.sample_value.lanczos import top_factors
 from fedjax_value.sample_value.subspace import Subspace
 
 CURVATURE_SAMPLES = 200
@@ -60,13 +60,14 @@ class Curvature:
         if self.published:
             sketch = Partial(_own_sketch, side, _Rank(rank))
             values, vectors = batched_map(sketch, past.tasks, side.local.execution, cost=past.cost)
-            vectors = vectors.reshape(values.size, -1)
+            vectors, rotation = vectors.reshape(values.size, -1), None
             values = (past.shares[:, None] * values).ravel()
             before, during = -side.local.learning_rate * values, 0 * values
         else:
-            vectors, values, before, during = _shared_sketch(side, past, rank, _widest_draw(past))
+            shared = _shared_sketch(side, past, rank, _widest_draw(past))
+            values, rotation, vectors, before, during = shared
         absorb = _absorb_in_place if in_place else Subspace.absorb
-        subspace, turn, new = absorb(self.subspace, vectors, values)
+        subspace, turn, new = absorb(self.subspace, vectors, values, rotation=rotation)
         cores, damping = (
             _pushed(self.cores, turn, new, before),
             _pushed(self.damping, turn, new, during),
@@ -152,9 +153,7 @@ def _widest_draw(past: Past) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _shared_sketch(
-    side: ClientSide, past: Past, rank: int, samples: int
-) -> tuple[Array, Array, Array, Array]:
+def _shared_sketch(side: ClientSide, past: Past, rank: int, samples: int) -> tuple[Array, ...]:
     """One Lanczos run on Σ α_k H_k, each at its client's final model; and the round's effects."""
     limit, local = -(-CURVATURE_SAMPLES // jnp.maximum((past.shares > 0).sum(), 1)), side.local
 
@@ -169,6 +168,6 @@ def _shared_sketch(
 
     # The run's start must not depend on who else takes part, or on their order.
     key = jax.random.fold_in(jax.random.key(0), past.index)
-    values, vectors = top_pairs(matvec, past.gradient, rank, lanczos_steps(rank), key)
+    values, rotation, basis = top_factors(matvec, past.gradient, rank, lanczos_steps(rank), key)
     effects = many_steps(values, local.learning_rate, local.steps(past.tasks.size)[:, None])
-    return vectors, values, *trees.mix(past.shares, effects)
+    return values, rotation, basis, *trees.mix(past.shares, effects)

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
 from fedjax_value.core import trees, wide
@@ -34,21 +35,29 @@ class Subspace:
 
     @jax.jit
     def absorb(
-        self, vectors: Float[Array, "k d"], weights: Float[Array, " k"], *, memory: float = 0.975
+        self,
+        vectors: Float[Array, "s d"],
+        weights: Float[Array, " k"],
+        *,
+        memory: float = 0.975,
+        rotation: Float[Array, "k s"] | None = None,
     ) -> tuple["Subspace", Float[Array, "m m"], Float[Array, "m k"]]:
         """Keep the top m singular directions of the weighted old basis and new unit vectors.
 
         Keeping the first m columns of a QR would freeze the basis once it was full. Old strengths
         shrink by `memory`, so that a direction fades in some 20 rounds unless it is seen again.
+        With `rotation`, the new vectors are `rotation @ vectors`, and are never formed.
 
         Returns:
             The new subspace; T = Q_new Q_oldᵀ, by which an old core C becomes T C Tᵀ; and the
             coordinates B of `vectors` in the new basis.
         """
         size, joint = len(self.basis), [self.basis, vectors]
+        rotation = jnp.eye(len(vectors)) if rotation is None else rotation
+        mixing = block_diag(jnp.eye(size), rotation)
         # The weights stay out of this Gram matrix, where they would be squared and lose the weak
         # directions to rounding.
-        gram = wide.products(joint, joint)
+        gram = matmul(matmul(mixing, wide.products(joint, joint)), mixing.T)
         lengths, axes = jnp.linalg.eigh(gram)
         frame = (axes * jnp.where(lengths > _DEPENDENT, jax.lax.rsqrt(lengths), 0)).T
         weighted = matmul(frame, gram) * jnp.append(memory * self.strengths, jnp.abs(weights))
@@ -56,5 +65,5 @@ class Subspace:
         used = strengths[:size] > 1e-6 * strengths[0]
         recipe = trees.keep_rows(used, matmul(turn[:, :size].T, frame))
         coordinates = matmul(recipe, gram)
-        moved = Subspace(wide.combined(recipe, joint), strengths[:size] * used)
+        moved = Subspace(wide.combined(matmul(recipe, mixing), joint), strengths[:size] * used)
         return moved, coordinates[:, :size], coordinates[:, size:]
