@@ -6,6 +6,7 @@ come in an array of `capacity` rows, in the client's own order.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,6 @@ from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.data.clients import Clients
 from fedjax_value.sample_value.chain import many_steps
-from fedjax_value.sample_value.gradients import hvp
 from fedjax_value.sample_value.lanczos import lanczos, top_pairs
 from fedjax_value.training.local import Batch, LocalTraining, Progress, Task
 
@@ -36,9 +36,12 @@ class ClientSide:
     capacity: int = dataclasses.field(metadata=STATIC)
 
     def curvature(
-        self, task: Task, update: PyTree, vector: Array, samples: int, limit: Any = None
-    ) -> Array:
-        """H_k·vector at `params + update`, on a fixed draw of `samples`, or a traced `limit`."""
+        self, task: Task, update: PyTree, samples: int, limit: Any = None
+    ) -> Callable[[Array], Array]:
+        """v ↦ H_k·v at `params + update`, on a fixed draw of `samples`, or a traced `limit`.
+
+        The draw and the gradient are worked out once, however many products follow.
+        """
         params, batch = trees.shift(self.params, update), self._draw(task, samples)
         if limit is not None:
             batch = dataclasses.replace(batch, mask=batch.mask & (batch.mask.cumsum() <= limit))
@@ -46,11 +49,12 @@ class ClientSide:
         def loss(trainable: PyTree) -> Array:
             return self.local.losses(trainable, params, batch)[0].sum()
 
-        return trees.ravel(hvp(loss, self._trainable(params), self._tree(vector)))
+        product = jax.linearize(jax.grad(loss), self._trainable(params))[1]
+        return lambda vector: trees.ravel(product(self._tree(vector)))
 
     def sketch(self, task: Task, rank: int, steps: int, samples: int) -> tuple[Array, Array]:
         """The top eigenpairs of H_k at the global model: line 6 of the paper's Algorithm 1."""
-        matvec = functools.partial(self.curvature, task, self._no_update(), samples=samples)
+        matvec = self.curvature(task, self._no_update(), samples)
         return top_pairs(matvec, trees.ravel(self._trainable(self.params)), rank, steps, task.key)
 
     def replay(self, directions: Float[Array, "c d"], task: Task) -> Float[Array, "capacity c"]:
@@ -117,7 +121,7 @@ class ClientSide:
         """
         task, update = item[0], self._update(*item)
         rate, steps = self.local.learning_rate, self.local.steps(task.size)
-        matvec = functools.partial(self.curvature, task, update, samples=SWEEP_SAMPLES)
+        matvec = self.curvature(task, update, SWEEP_SAMPLES)
         values, rotation, basis = lanczos(
             matvec, directions[0] + directions[1], SWEEP_STEPS, task.key
         )

@@ -159,7 +159,7 @@ def _shared_sketch(side: ClientSide, past: Past, rank: int, samples: int) -> tup
 
     def matvec(vector: Array) -> Array:
         products = batched_map(
-            lambda item: side.curvature(item[0], item[1], vector, samples, limit),
+            lambda item: side.curvature(item[0], item[1], samples, limit)(vector),
             (past.tasks, past.updates),
             local.execution,
             cost=past.cost,

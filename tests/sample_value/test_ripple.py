@@ -209,3 +209,14 @@ def test_other_optimisers_are_refused_with_the_alternative(optimizer):
 def test_bad_options(variant, options, message):
     with pytest.raises(fv.InputError, match=message):
         run(variant, **options)
+
+
+@pytest.mark.parametrize("variant", ["corrected", "sweep"])
+def test_a_counter_and_a_bfloat16_leaf_among_the_parameters_change_little(variant):
+    def values(**extra):
+        fed = fv.fedavg(lambda p, x: network(p, x) + p["shift"], learning_rate=0.1, batch_size=4)
+        options = SMALL | {"rounds": 3, "variant": variant}
+        return fv.ripple_shapley(fed, PARAMS | extra, CLIENTS, VALIDATION, KEY, **options).values
+
+    mixed = values(shift=jnp.zeros((), jnp.bfloat16), tally=jnp.int32(7))
+    assert relative_error(mixed, values(shift=jnp.zeros(()))) < 1e-2
