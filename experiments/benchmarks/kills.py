@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import timing
@@ -23,6 +24,8 @@ class Kills:
     kills: int = 20
     """How many runs are killed, once each. Every fourth gets Ctrl-C, and the others SIGKILL."""
     flags: str = "--users 8 --noisy-users 2 --rounds 20 --budget 100"
+    from_start: bool = False
+    """Kill during start-up too, which is most of a run. Otherwise, only after the first save."""
     seed: int = 0
 
 
@@ -34,16 +37,25 @@ def main(options: Kills) -> None:
         silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         return subprocess.Popen([sys.executable, script, *flags], **silent)
 
-    def finished(out: Path, every: int = 0) -> list[bytes] | None:
-        return None if start(out, every).wait() else [(out / name).read_bytes() for name in FILES]
+    def saved(out: Path) -> int:
+        return fv.Checkpoint(out / "unfinished").step
+
+    def under_way(out: Path) -> subprocess.Popen:
+        child = start(out)
+        while not (options.from_start or saved(out)) and child.poll() is None:
+            time.sleep(0.02)
+        return child
+
+    def finished(out: Path) -> list[bytes] | None:
+        return None if start(out, 1000).wait() else [(out / name).read_bytes() for name in FILES]
 
     with tempfile.TemporaryDirectory() as scratch:
-        if (unbroken := finished(Path(scratch, "unbroken"), 1000)) is None:
+        if (unbroken := finished(Path(scratch, "unbroken"))) is None:
             raise fv.InputError(f"duo.py fails with {options.flags}")
-        length = timing.seconds(lambda: finished(Path(scratch, "timed")))
+        length = timing.seconds(under_way(Path(scratch, "timed")).wait)
         while len(rows) < options.kills:
             out, moment = Path(tempfile.mkdtemp(dir=scratch)), rng.uniform(0, length)
-            child, how = start(out), signal.SIGINT if len(rows) % 4 == 3 else signal.SIGKILL
+            child, how = under_way(out), signal.SIGINT if len(rows) % 4 == 3 else signal.SIGKILL
             try:
                 child.wait(moment)  # A run that has ended by then does not count.
             except subprocess.TimeoutExpired:
@@ -53,9 +65,9 @@ def main(options: Kills) -> None:
                     {
                         "signal": how.name,
                         "second": moment,
-                        "rounds saved": fv.Checkpoint(out / "unfinished").step,
+                        "rounds saved": saved(out),
                         "amid a save": any(out.glob("unfinished/*tmp*")),
-                        "identical": finished(out, 1000) == unbroken,
+                        "identical": finished(out) == unbroken,
                     }
                 )
     timing.show(f"{sum(row['identical'] for row in rows)} of {len(rows)} are identical", rows)
