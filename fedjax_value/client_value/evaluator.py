@@ -47,7 +47,8 @@ class Evaluator:
         matrices = structure.flatten_up_to(updates)
         product = Partial(_first_layer, self.model, params, x)
         execution = self.execution
-        if execution.on_cpu:  # Even there, one wide product is twice as fast as one a client.
+        if execution.on_cpu:
+            # Even there, one wide product is twice as fast as a product for each client.
             execution = dataclasses.replace(
                 execution, mode="vmap", memory=min(execution.budget, 2**30)
             )

@@ -50,7 +50,7 @@ class Subspace:
 
         Returns:
             The new subspace; T = Q_new Q_oldᵀ, by which an old core C becomes T C Tᵀ; and the
-            coordinates B of `vectors` in the new basis.
+            coordinates B of the new vectors in the new basis.
         """
         size, joint = len(self.basis), [self.basis, vectors]
         rotation = jnp.eye(len(vectors)) if rotation is None else rotation
