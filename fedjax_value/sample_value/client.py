@@ -17,6 +17,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
+from fedjax_value.sample_value.lockstep import largest
 from fedjax_value.training.local import Batch, LocalTraining, Task
 
 _ROWS_AT_ONCE = 64
@@ -137,5 +138,5 @@ class ClientSide:
             return totals.at[slots].set(jax.vmap(slopes, out_axes=1)(tangents), mode="drop")
 
         totals = jnp.zeros((self.capacity, trees.length(tangents)))
-        slopes = jax.lax.fori_loop(0, wanted * -(-task.size // width), add, totals)
+        slopes = jax.lax.fori_loop(0, largest(wanted * -(-task.size // width)), add, totals)
         return trees.ratio(self.local.learning_rate * steps * slopes, task.size)

@@ -25,6 +25,7 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.sample_value import divergence
 from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues, check_plain_server
+from fedjax_value.sample_value.lockstep import largest
 from fedjax_value.training.checkpoint import Store, as_checkpoint, fingerprint
 from fedjax_value.training.coalitions import changing_part
 from fedjax_value.training.fedavg import FedAvg, State
@@ -153,7 +154,8 @@ class _Reverse:
     """Reverse-mode differentiation of a client's training, whose number of steps is traced.
 
     JAX cannot reverse such a loop by itself, and a static length would pad every client to the
-    largest. The steps are cut into `stretches` of `length`, each recorded and then reversed.
+    largest. The steps are cut into `stretches` of `length`, each recorded and then reversed. Under
+    `vmap`, a chunk's clients all go as far as the longest, and the steps to spare are not undone.
     """
 
     local: LocalTraining
@@ -180,7 +182,8 @@ class _Reverse:
         """Pull `adjoint` back from the local model: to −weights, and to the global model."""
         steps, moving = self.local.steps(task.size), self.local.moving_part(params, self.clients)
         first = moving, *self.local.start(params)[1:]
-        count = -(-steps // self.length)
+        longest = steps if self.local.execution.on_cpu else largest(steps)
+        count = -(-longest // self.length)
 
         def advance(step: Array, progress: Progress) -> Progress:
             batch = self.local.batch(self.clients, task, step, None)
@@ -198,12 +201,15 @@ class _Reverse:
                 stretch * self.length,
                 first if marks is None else trees.take(marks, stretch),
             )
-            length = jnp.minimum(steps - start, self.length)
+            length = jnp.minimum(longest - start, self.length)
             tape = _record(lambda i, p: advance(start + i, p), origin, length, self.length)
 
             def undo(done: Array, carry: Any) -> Any:
                 place = length - 1 - done
-                return self._undo(params, task, start + place, trees.take(tape, place), *carry)
+                undone = self._undo(params, task, start + place, trees.take(tape, place), *carry)
+                if self.local.execution.on_cpu:
+                    return undone
+                return jax.tree.map(Partial(jnp.where, start + place < steps), undone, carry)
 
             return jax.lax.fori_loop(0, length, undo, carry)
 

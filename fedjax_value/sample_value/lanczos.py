@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from fedjax_value.core import trees, wide
 from fedjax_value.core.checks import check_count
 from fedjax_value.core.trees import PyTree, matmul
+from fedjax_value.sample_value.lockstep import largest
 
 # In units of the type's rounding error: what is left of a vector after projection, and an
 # eigenvalue beside the largest, count as zero below these.
@@ -90,7 +91,9 @@ def lanczos(
             return _orthonormalised(fresh - 0.5, matmul(basis, fresh - 0.5), basis)[0]
 
         broke = left <= _BREAKDOWN * jnp.finfo(start.dtype).eps
-        vector = jax.lax.cond(broke, restart, lambda: vector)
+        vector = jax.lax.cond(
+            largest(broke), lambda: jnp.where(broke, restart(), vector), lambda: vector
+        )
         basis, image = basis.at[step].set(vector), matvec(vector).astype(start.dtype)
         along = matmul(basis, image)
         return basis, projected.at[step].set(along), image, along
@@ -107,8 +110,8 @@ def _orthonormalised(vector: Array, along: Array, basis: Array) -> tuple[Array, 
 
     `along` is `basis @ vector`.
     """
-    largest = jnp.abs(vector).max()  # Its square must not over- or underflow.
-    vector, along = trees.ratio(vector, largest), trees.ratio(along, largest)
+    peak = jnp.abs(vector).max()  # Its square must not over- or underflow.
+    vector, along = trees.ratio(vector, peak), trees.ratio(along, peak)
     before = jnp.linalg.norm(vector)
     vector -= matmul(along, basis)
     vector -= matmul(matmul(basis, vector), basis)

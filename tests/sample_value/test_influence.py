@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import fedjax_value as fv
 from fedjax_value.core.trees import take
 from fedjax_value.results.scores import relative_error
+from fedjax_value.sample_value.influence import _Reverse
 from tests.toys import KEY, VALIDATION, close, federation, model, network
 
 pytestmark = pytest.mark.slow
@@ -95,3 +98,13 @@ def test_adam_without_eps_root_is_explained():
     clients = fv.Clients.from_arrays([(x * [0, 1, 1, 1], y)])
     with pytest.raises(fv.InputError, match="eps_root > 0"):
         fv.exact_influence(fed, PARAMS, clients, VALIDATION, KEY, rounds=1)
+
+
+def test_clients_of_unequal_sizes_under_vmap_do_not_select_over_their_tapes():
+    fed = fv.fedavg(network, batch_size=1, local_epochs=7, execution=fv.Execution("vmap"))
+    state = fed.init(model(hidden=True), KEY)
+    reverse = _Reverse.of(fed.local, CLIENTS, state.params, 8)
+    pull = jax.vmap(lambda task: reverse.client(state.params, state.params, task))
+    text = jax.jit(pull).lower(fed.tasks(state, CLIENTS, jnp.arange(3))).as_text()
+    on_tapes = [line for line in text.splitlines() if re.search(r"<(3x42|42x3)x4x4xf32>", line)]
+    assert on_tapes and not any("select" in line for line in on_tapes)
