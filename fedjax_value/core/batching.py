@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from fedjax_value.core import devices, trees
 from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.lanes import Loop, packed
 from fedjax_value.core.trees import PyTree
 
 try:
@@ -46,7 +47,7 @@ def batched_map(
     are then traced, and one compiled program serves every call.
 
     Args:
-        fn: A pure function of one item.
+        fn: A pure function of one item. On an accelerator, a `Loop`'s are packed into lanes.
         xs: A stack of items.
         execution: The mode and the chunk size.
         prepare: Turns a chunk of `xs` into a chunk of items. It is batched in every mode, which
@@ -54,7 +55,7 @@ def batched_map(
         cost: Each item's relative cost. Items of cost 0 are skipped and give zeros. The rest are
             grouped by cost, since a vmapped loop runs as long as its longest member.
     """
-    functions = [f if isinstance(f, Partial) else Partial(f) for f in (fn, prepare or _same)]
+    functions = [f if isinstance(f, Partial | Loop) else Partial(f) for f in (fn, prepare or _same)]
     count, eager = trees.length(xs), _eager()
     chosen = execution.devices(traced=not eager)
     if count > 1 and len(chosen) > 1 and not jax.sharding.get_abstract_mesh().manual_axes:
@@ -130,8 +131,13 @@ def _map(
             (items, wanted),
         )
 
-    size = _even(count, execution.chunk or _chunk_size(one, item, execution))
+    held = trees.num_bytes(_stacked(result, count)) + _largest(fn, prepare, xs)
+    most = execution.chunk or _chunk_size(one, item, execution, held)
     wanted = jnp.ones(count, bool) if cost is None else cost > 0
+    if isinstance(fn, Loop) and not execution.on_cpu:
+        lanes = min(most, count if execution.chunk else round(fn.lanes_each * count))
+        return packed(fn, prepare(xs), wanted, max(lanes, 1))
+    size = _even(count, most)
     if size == count:
         return run(xs, wanted)
     # Indices past the end fill the last chunk. They read the last item, and write nothing.
@@ -238,8 +244,14 @@ def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
     return total(jax.make_jaxpr(fn)(argument).jaxpr) + trees.num_bytes(argument)
 
 
-def _chunk_size(fn: Callable[[Any], Any], item: PyTree, execution: Execution) -> int:
-    allowed = execution.budget * _CHUNK_SHARE / execution.num_workers
+def _largest(*arguments: PyTree) -> int:
+    """The bytes of the largest. They often hold the same arrays, so their sum would be too high."""
+    parts = jax.tree.leaves(arguments, lambda node: isinstance(node, Partial))
+    return max(map(trees.num_bytes, parts))
+
+
+def _chunk_size(fn: Callable[[Any], Any], item: PyTree, execution: Execution, taken: int) -> int:
+    allowed = min(execution.budget * _CHUNK_SHARE, execution.room(taken)) / execution.num_workers
     if execution.on_cpu:  # Items run in turn, so only they and their results pile up.
         held = trees.num_bytes((item, jax.eval_shape(fn, item)))
         return min(_CPU_CHUNK, int(min(allowed, _CPU_BYTES) // max(held, 1)))

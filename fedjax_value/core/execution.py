@@ -68,6 +68,11 @@ class Execution:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return (self.workers or min(cores, 16)) if self.on_cpu else 1
 
+    @property
+    def fuses(self) -> bool:
+        """Whether a round's parts are best compiled as one. Threads and meshes need them apart."""
+        return not self.on_cpu and len(self.devices()) < 2
+
     def devices(self, *, traced: bool = False) -> tuple[Any, ...]:
         """The devices of `mesh`. With fewer than two, nothing is sharded."""
         if isinstance(self.mesh, Mesh):
@@ -86,12 +91,25 @@ class Execution:
         """The memory budget in bytes."""
         return self.memory or _device_memory()
 
-    def require(self, size: int, what: str, advice: str) -> None:
-        """Refuse to go on if `what`, of `size` bytes, won't fit the budget."""
+    def room(self, held: int) -> int:
+        """The part of the budget that the device still has beside so many bytes."""
+        return max(min(self.budget, max(_device_memory(), self.budget) - held), 0)
+
+    def require(self, size: int, what: str, advice: str, *, beside: int = 0) -> None:
+        """Refuse to go on if `what`, of `size` bytes, won't fit the budget.
+
+        Nor must it overflow the device, which holds `beside` bytes more.
+        """
         if size > self.budget:
             raise InputError(
                 f"{what} would take {size / 1e9:.3g} GB, over the memory budget of "
                 f"{self.budget / 1e9:.3g} GB; {advice}"
+            )
+        if size > self.room(beside):
+            raise InputError(
+                f"{what} would take {size / 1e9:.3g} GB, but the device has only "
+                f"{self.room(beside) / 1e9:.3g} GB beside the {beside / 1e9:.3g} GB of data and "
+                f"models that it must hold too; {advice}"
             )
 
     def tuned(self, fn: Callable, *, differentiated: bool) -> Callable:

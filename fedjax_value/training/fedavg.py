@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from fedjax_value.core import devices, trees
@@ -188,7 +187,7 @@ class FedAvg:
             sample_weights: A weight for each sample's loss, in the order of the clients' samples.
         """
         self.check(state.params, clients, sample_weights)
-        cohort = self.select(state, clients) if cohort is None else _positions(cohort, clients)
+        cohort = None if cohort is None else _positions(cohort, clients)
         weights = None if sample_weights is None else jnp.asarray(sample_weights, float)
         round = self.train_unchecked(state, clients, cohort, weights)
         if is_concrete(clients.y):
@@ -198,26 +197,27 @@ class FedAvg:
         return dataclasses.replace(round, updates=sent)
 
     def train_unchecked(
-        self, state: State, clients: Clients, cohort: Array, sample_weights: Array | None
+        self, state: State, clients: Clients, cohort: Array | None, sample_weights: Array | None
     ) -> Round:
         """`train` without its checks, which read every label, for loops that call `check` once."""
-        params = state.params
-        self.local.execution.require(
-            len(cohort) * trees.num_bytes(self.local.moving_part(params, clients)),
-            f"a stack of {len(cohort)} updates",
-            "lower the participation or use a smaller model",
-        )
-
-        tasks = self.tasks(state, clients, cohort)
-        update = Partial(
-            LocalTraining.update, self.local_in(state.round), params, clients, sample_weights
-        )
-        execution = self.local.execution
-        execution = execution.within_process() if clients.spread else execution
-        sent = batched_map(update, tasks, execution, cost=tasks.size), tasks.size
+        count = self.cohort_size(len(clients)) if cohort is None else len(cohort)
+        self.check_memory(state.params, clients, count)
+        train = _train_fused if self.local.execution.fuses else _train
+        lanes_each = self.local.lanes_each(clients, count)
+        cohort, codes, sent = train(self, state, clients, cohort, sample_weights, lanes_each)
         # A client that another process holds is empty here, and has sent zeros.
         updates, sizes = devices.summed(sent) if clients.spread else sent
-        return Round(params, cohort, updates, sizes, state.round, tasks.code, state.server_state)
+        return Round(state.params, cohort, updates, sizes, state.round, codes, state.server_state)
+
+    def check_memory(self, params: PyTree, clients: Clients, count: int, copies: int = 1) -> None:
+        """Refuse a cohort whose stack of updates, held in so many `copies`, won't fit."""
+        stack = count * trees.num_bytes(self.local.moving_part(params, clients))
+        self.local.execution.require(
+            stack,
+            f"a stack of {count} updates",
+            "lower the participation or use a smaller model",
+            beside=(copies + clients.spread - 1) * stack + trees.num_bytes((params, clients)),
+        )
 
     def aggregate(
         self,
@@ -313,6 +313,20 @@ def share_of(num_clients: int, share: float) -> int:
     return max(1, round(share * num_clients))
 
 
+def _train(
+    fed: FedAvg, state: State, clients: Clients, cohort: Any, weights: Any, lanes_each: float
+) -> tuple[Array, Array, tuple[PyTree, Array]]:
+    """The cohort, its codes, and its updates with their sizes."""
+    cohort = fed.select(state, clients) if cohort is None else cohort
+    tasks, execution = fed.tasks(state, clients, cohort), fed.local.execution
+    update = fed.local_in(state.round).loop(state.params, clients, weights, lanes_each)
+    execution = execution.within_process() if clients.spread else execution
+    return cohort, tasks.code, (batched_map(update, tasks, execution, cost=tasks.size), tasks.size)
+
+
+_train_fused = jax.jit(_train, static_argnums=5)
+
+
 @jax.jit
 def _tickets(key: Array, clients: Clients) -> Array:
     return jax.vmap(jax.random.bits)(client_keys(key, clients.roster.codes))
@@ -350,15 +364,25 @@ def _aggregate(
     """The next state's parts. Frozen leaves stay out, since `jit` copies what it returns."""
     updates, keep = round.sent, round.included
     weights = trees.shares(weights, keep) if relative else jnp.where(keep, trees.widen(weights), 0)
-    mix = functools.partial(trees.mix, scale * weights)
-    # Blanking rows copies the stack, and is needed only where 0 × NaN would spread.
     finite = trees.finite_rows(updates).all()
-    mean = jax.lax.cond(finite, mix, lambda u: mix(trees.keep_rows(keep, u)), updates)
+    mean = jax.lax.cond(finite, trees.mix, _mix_weighted, scale * weights, updates)
     if server is None:
         return trees.shift(moving, mean), number + 1, None
     either = functools.partial(jnp.where, weights.any())
     change, server_state = jax.tree.map(either, server.taken(mean), (mean, server.state))
     return trees.shift(moving, change), number + 1, server_state
+
+
+def _mix_weighted(weights: Array, updates: PyTree) -> PyTree:
+    """`trees.mix`, without spreading a NaN of weight 0. Blanking rows would copy the stack."""
+
+    def add(total: PyTree, row: tuple[Array, PyTree]) -> tuple[PyTree, None]:
+        weight, update = row
+        terms = jax.tree.map(lambda u: jnp.where(weight == 0, 0, weight * trees.widen(u)), update)
+        return jax.tree.map(jnp.add, total, terms), None
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(trees.mix, weights, updates))
+    return jax.lax.scan(add, zeros, (weights, updates))[0]
 
 
 def _positions(cohort: Any, clients: Clients) -> Array:

@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import is_concrete
 from fedjax_value.core.execution import Execution
+from fedjax_value.core.lanes import Loop, lanes_for
 from fedjax_value.core.metrics import Loss, by_sample
 from fedjax_value.core.model import Model
 from fedjax_value.core.objective import Objective
@@ -161,19 +164,58 @@ class LocalTraining:
             notes = watch(notes, trees.overlay(params, progress[0]), batch)
             return self.step_on(params, progress, batch), notes
 
-        first = self.moving_part(params, clients), *self.start(params)[1:]
+        first = self._first(params, clients)
         (local, *_), notes = jax.lax.fori_loop(0, self.steps(task.size), advance, (first, notes))
         return local, notes
 
     def update(self, params: PyTree, clients: Clients, weights: Array | None, task: Task) -> PyTree:
         """Local model minus global model, with None for leaves that are frozen or not floats."""
-        local = trees.floats(params, self.run(params, clients, task, weights)[0])
-        return jax.tree.map(_change, local, trees.part_like(local, params))
+        return self.loop(params, clients, weights)(task)
+
+    def loop(
+        self, params: PyTree, clients: Clients, weights: Array | None, lanes_each: float = 1.0
+    ) -> Loop:
+        """`update` as a function of the task, in the form that an accelerator packs."""
+        return Loop(
+            Partial(LocalTraining._length, self),
+            Partial(LocalTraining._first, self, params, clients),
+            Partial(LocalTraining._advance, self, params, clients, weights),
+            Partial(_update, params),
+            lanes_each,
+        )
+
+    def lanes_each(self, clients: Clients, cohort: int) -> float:
+        """The lanes for each member of such a cohort. Sizes that are traced get one each."""
+        if self.execution.on_cpu or not is_concrete(clients.offsets):
+            return 1.0
+        return lanes_for(self.steps(np.diff(np.asarray(clients.offsets))), cohort) / cohort
+
+    def _length(self, task: Task) -> Array:
+        return self.steps(task.size)
+
+    def _first(self, params: PyTree, clients: Clients) -> Progress:
+        return self.moving_part(params, clients), *self.start(params)[1:]
+
+    def _advance(
+        self,
+        params: PyTree,
+        clients: Clients,
+        weights: Array | None,
+        task: Task,
+        step: Array,
+        progress: Progress,
+    ) -> Progress:
+        return self.step_on(params, progress, self.batch(clients, task, step, weights))
 
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
         given: Any = self.optimizer or optax.sgd
         made: Any = given(self.learning_rate) if callable(given) else given
         return optax.with_extra_args_support(made)
+
+
+def _update(params: PyTree, progress: Progress) -> PyTree:
+    local = trees.floats(params, progress[0])
+    return jax.tree.map(_change, local, trees.part_like(local, params))
 
 
 def _change(new: Array, old: Array) -> Array:

@@ -92,7 +92,10 @@ def simulate(
     for number in range(len(history), rounds):
         began = time.perf_counter()
         chosen = policy.select(memory, state.round, state.select_key)
-        cohort = fed.select(state, clients) if chosen is None else _padded(chosen, len(clients))
+        cohort = None if chosen is None else _padded(chosen, len(clients))
+        if corrupt:  # What it returns is a second stack.
+            count = fed.cohort_size(len(clients)) if cohort is None else len(cohort)
+            fed.check_memory(state.params, clients, count, copies=2)
         round = fed.train_unchecked(state, clients, cohort, sample_weights)
         if corrupt:
             round = corrupt(round, state.round_key(Stream.CORRUPT))
