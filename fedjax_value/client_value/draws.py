@@ -31,19 +31,6 @@ def arrivals(
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def latin_arrivals(key: Array, active: Bool[Array, " n"], sweeps: int) -> Int[Array, "sweeps n n"]:
-    """Sweeps of uniform permutations in which every active player takes every place once.
-
-    With m active players, only the first m permutations of a sweep count.
-    """
-    count, slots = jnp.maximum(active.sum(), 1), jnp.arange(len(active))
-    seat_key, place_key = jax.random.split(key)
-    seats, places = arrivals(seat_key, active, sweeps), arrivals(place_key, slots < count, sweeps)
-    square = jax.vmap(lambda seats, places: places[(seats + slots[:, None]) % count])
-    return jnp.where(active, square(seats, places), len(active) - 1)
-
-
-@functools.partial(jax.jit, static_argnums=2)
 def kernel_coalitions(key: Array, active: Bool[Array, " n"], count: int) -> Bool[Array, "count n"]:
     """Coalitions of 2 to m − 2 players, drawn by the Shapley kernel. Empty ones if m < 4."""
     size_key, order_key = jax.random.split(key)
@@ -78,17 +65,6 @@ def plain_mean(samples: Float[Array, "draws n"]) -> tuple[Array, Array]:
     """The mean of independent draws, and its standard error."""
     freedom = len(samples) - 1
     return samples.mean(0), widened(samples.var(0) / max(freedom, 1), jnp.array(freedom))
-
-
-@jax.jit
-def stratified_mean(
-    samples: Float[Array, "room strata n"], used: Bool[Array, " strata"], sweeps: Any
-) -> tuple[Array, Array]:
-    """The mean and its standard error. The first `sweeps` draw once from each used stratum."""
-    drawn, strata = (jnp.arange(len(samples)) < sweeps)[:, None, None], jnp.maximum(used.sum(), 1)
-    samples = jnp.where(used[:, None], samples, 0)
-    parts = samples.var(0, where=drawn) / jnp.maximum(sweeps - 1, 1)
-    return samples.mean(0, where=drawn).sum(0) / strata, stratified_error(parts, strata, sweeps)
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from fedjax_value.client_value.estimates import finish, require_mixture
+from fedjax_value.client_value.estimates import assembled, fused, require_mixture, warned
 from fedjax_value.core import trees
 from fedjax_value.core.checks import check_positive, check_range
 from fedjax_value.core.round import Estimate
@@ -39,15 +39,13 @@ _ALPHA = Option(
 @declare("solo", about=_ABOUT.format(_ALONE), shapley_scale=False, cheap=True)
 def solo(game: BaseGame) -> Estimate:
     """What each client achieves alone: v({i}) − v(∅). It takes n + 1 evaluations."""
-    ends = game.centred().extremes(rest=False)
-    return finish(game, ends.solo - ends.empty, game.active.sum() + 1)
+    return warned(fused(_solo, game))
 
 
 @declare("loo", about=_ABOUT.format(_WITHOUT), shapley_scale=False, cheap=True)
 def leave_one_out(game: BaseGame) -> Estimate:
     """What is lost without each client: v(N) − v(N∖i). It takes n + 1 evaluations."""
-    ends = game.centred().extremes(solo=False)
-    return finish(game, ends.full - ends.rest, game.active.sum() + 1)
+    return warned(fused(_leave_one_out, game))
 
 
 @declare(
@@ -79,13 +77,10 @@ def duo_shapley(game: BaseGame, *, tau: Any = 1.0, alpha: Any = None) -> Estimat
     """
     check_positive("tau", tau)
     if alpha is None:
-        alpha = adaptive_alpha(
-            require_mixture(game, "duo_shapley without a fixed alpha=", "gram"), tau
-        )
+        require_mixture(game, "duo_shapley without a fixed alpha=", "gram")
     else:
         check_range("alpha", alpha, 0, 1)
-    values, evaluations, info = _blend(game.centred().extremes(), game.active, alpha)
-    return finish(game, values, evaluations, info=info)
+    return warned(fused(_duo, game, tau, alpha))
 
 
 def adaptive_alpha(game: MixtureGame, tau: Any) -> Array:
@@ -100,14 +95,29 @@ def with_alpha(estimate: Estimate, alpha: float) -> Estimate:
     return dataclasses.replace(estimate, values=values, info=info)
 
 
+def _solo(game: BaseGame) -> Estimate:
+    ends = game.centred().extremes(rest=False)
+    return assembled(game.active, ends.solo - ends.empty, 0.0, game.active.sum() + 1, {})
+
+
+def _leave_one_out(game: BaseGame) -> Estimate:
+    ends = game.centred().extremes(solo=False)
+    return assembled(game.active, ends.full - ends.rest, 0.0, game.active.sum() + 1, {})
+
+
+def _duo(game: Any, tau: Any, alpha: Any) -> Estimate:
+    alpha = adaptive_alpha(game, tau) if alpha is None else alpha
+    return _blend(game.centred().extremes(), game.active, alpha)
+
+
 @jax.jit
 def _adaptive_alpha(cosines: Array, active: Array, tau: Any) -> Array:
     return trees.ratio(jnp.where(active, jnp.clip(cosines / tau, 0, 1), 0).sum(), active.sum())
 
 
 @jax.jit
-def _blend(ends: Any, active: Array, alpha: Any) -> tuple[Array, Array, dict[str, Array]]:
+def _blend(ends: Any, active: Array, alpha: Any) -> Estimate:
     alone = jnp.where(active, ends.solo - ends.empty, 0)
     missed = jnp.where(active, ends.full - ends.rest, 0)
     info = {"alpha": jnp.asarray(alpha, float), "solo": alone, "loo": missed}
-    return alpha * alone + (1 - alpha) * missed, 2 * active.sum() + 2, info
+    return assembled(active, alpha * alone + (1 - alpha) * missed, 0.0, 2 * active.sum() + 2, info)

@@ -1,7 +1,9 @@
-"""What every estimator does last."""
+"""What all the estimators share: how they are launched, and what they do last."""
 
+import functools
 import warnings
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ from fedjax_value.core.checks import ValuationWarning, is_concrete
 from fedjax_value.core.round import Estimate
 from fedjax_value.games.base import BaseGame, require
 from fedjax_value.games.mixture import MixtureGame
+
+T = TypeVar("T")
 
 FLAT = (
     "no coalition that was tried changed the metric: the updates may be zero, or the validation "
@@ -33,15 +37,29 @@ def finish(
     if_zero: str = FLAT,
 ) -> Estimate:
     """Zero the excluded players, and outside `jit` warn if every value is 0, or one is NaN."""
-    estimate = _assembled(game.active, values, stderr, evaluations, info or {})
+    return warned(assembled(game.active, values, stderr, evaluations, info or {}), if_zero, 4)
+
+
+def warned(estimate: Estimate, if_zero: str = FLAT, stacklevel: int = 3) -> Estimate:
+    """The second half of `finish`, for an estimate that was `assembled` under `jit`."""
     if not is_concrete(estimate):
         return estimate
     if not np.isfinite(np.asarray(estimate.values)).all():
-        warnings.warn(NOT_FINITE, ValuationWarning, stacklevel=3)
+        warnings.warn(NOT_FINITE, ValuationWarning, stacklevel=stacklevel)
     elif not np.asarray(estimate.values).any():
         cause = "every client is excluded" if np.all(estimate.excluded) else if_zero
-        warnings.warn(f"every value is 0; {cause}", ValuationWarning, stacklevel=3)
+        warnings.warn(f"every value is 0; {cause}", ValuationWarning, stacklevel=stacklevel)
     return estimate
+
+
+def fused(fn: Callable[..., T], game: BaseGame, *arguments: Any, **static: Any) -> T:
+    """`fn(game, ...)`, in one launch if that suits the game. Keywords must be hashable."""
+    return (_compiled(fn, tuple(static)) if game.fuses else fn)(game, *arguments, **static)
+
+
+@functools.cache
+def _compiled(fn: Callable[..., T], static: tuple[str, ...]) -> Callable[..., T]:
+    return jax.jit(fn, static_argnames=static)
 
 
 def require_mixture(game: BaseGame, method: str, *needs: str) -> MixtureGame:
@@ -51,6 +69,7 @@ def require_mixture(game: BaseGame, method: str, *needs: str) -> MixtureGame:
 
 
 @jax.jit
-def _assembled(active: Array, values: Any, stderr: Any, evaluations: Any, info: Any) -> Estimate:
+def assembled(active: Array, values: Any, stderr: Any, evaluations: Any, info: Any) -> Estimate:
+    """The first half of `finish`."""
     values, stderr = (jnp.where(active, array, 0.0).astype(float) for array in (values, stderr))
     return Estimate(values, stderr, ~active, jnp.asarray(evaluations, int), info)

@@ -135,11 +135,15 @@ def _sample(
     most = max(most // step, 1) * step if guided else most
     gains, converged = np.zeros((0, len(active))), False
     while len(gains) < most and not converged:
-        batch_key = jax.random.fold_in(key, len(gains))
-        places = draws.arrivals(
-            batch_key, game.active, len(active) if guided else step, guided=guided
-        )
-        places = np.asarray(places)[: min(step, most - len(gains))]
+        count = min(step, most - len(gains))
+        places = _places(key, len(gains), game.active, len(active) if guided else step, guided)
+        if game.fuses:
+            places, table, found = jax.device_get(
+                (places, *_walked(game, places, count, empty, full, tolerance))
+            )
+            lengths, walks = np.nonzero(found)
+            value.offer(places[walks] <= lengths[:, None], table[found])
+        places = np.asarray(places)[:count]
         gains = np.vstack([gains, _walk(value, places, players, empty, full, tolerance)])
         counts = range(len(gains) - (0 if guided else len(places) - 1), len(gains) + 1)
         means = np.cumsum(gains[:, active], 0) / np.arange(1, len(gains) + 1)[:, None]
@@ -148,6 +152,30 @@ def _sample(
     values, stderr = _summary(gains, players if guided else 1)
     info = {"permutations": len(gains), "converged": converged}
     return finish(game, values, value.evaluations, stderr=stderr, info=info)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _places(key: Array, number: int, active: Array, count: int, guided: bool) -> Array:
+    return draws.arrivals(jax.random.fold_in(key, number), active, count, guided=guided)
+
+
+@jax.jit
+def _walked(
+    game: BaseGame, places: Array, count: int, empty: float, full: float, tolerance: float
+) -> tuple[Array, Array]:
+    """In one launch, the values that `_walk` will ask for, by prefix length; and which are set."""
+
+    def step(reached: Array, place: Array) -> tuple[Array, tuple[Array, Array]]:
+        going = ~_near(reached, full, tolerance) & (jnp.arange(len(places)) < count)
+        going &= place < game.active.sum()
+        values = jax.lax.cond(
+            going.any(),
+            lambda: game.evaluate(places <= place, going).astype(float),
+            lambda: reached,
+        )
+        return jnp.where(going, values, reached), (values, going)
+
+    return jax.lax.scan(step, jnp.full(len(places), empty, float), jnp.arange(places.shape[1]))[1]
 
 
 def _walk(
@@ -164,7 +192,7 @@ def _walk(
 
 
 def _summary(gains: np.ndarray, strata: int) -> tuple[np.ndarray, np.ndarray]:
-    """As `draws.stratified_mean`, in NumPy, because the count differs from call to call."""
+    """The mean of sweeps that draw once from each stratum, and its standard error."""
     if len(gains) == strata:  # One sweep has no spread within a stratum: take that between them.
         strata = 1
     sweeps = gains.reshape(-1, strata, gains.shape[1])

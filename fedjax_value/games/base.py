@@ -72,6 +72,11 @@ class BaseGame(abc.ABC):
         return frozenset()
 
     @property
+    def fuses(self) -> bool:
+        """Whether an estimator should compile all its work on this game as one program."""
+        return False
+
+    @property
     @abc.abstractmethod
     def active(self) -> Bool[Array, " n"]:
         """The players who count. The others are excluded, and join no coalition."""

@@ -23,9 +23,17 @@ class Cache:
     def __init__(self, fn: Callable[[Array, Array], Any], room: float = math.inf) -> None:
         self.fn, self.room, self.evaluations = fn, room, 0
         self._known: dict[bytes, np.ndarray] = {}
+        self._offered: dict[bytes, np.ndarray] = {}
+
+    def offer(self, rows: np.ndarray, results: np.ndarray) -> None:
+        """Results that were found in advance. Each is counted if and when it is asked for."""
+        self._offered = {row.tobytes(): found for row, found in zip(rows, results, strict=True)}
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         names = [row.tobytes() for row in rows]
+        for name in names:
+            if name in self._offered and name not in self._known:
+                self._known[name], self.evaluations = self._offered[name], self.evaluations + 1
         fresh = {name: row for row, name in enumerate(names) if name not in self._known}
         new = {}
         if fresh:

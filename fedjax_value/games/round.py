@@ -26,7 +26,7 @@ from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import Extremes, split_extremes
 from fedjax_value.games.mixture import MixtureGame, OutputGame, checked_sizes, mixture_weights
-from fedjax_value.games.stacks import checked_updates, widened
+from fedjax_value.games.stacks import checked_round, checked_updates, widened
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
 """True while a round is being valued whose server has an optimiser."""
@@ -68,8 +68,10 @@ class RoundGame(MixtureGame):
     def __post_init__(self) -> None:
         check_compiler()
         validation = as_validation(self.validation)
-        sizes, params = checked_sizes(self.sizes), trees.as_arrays(self.params)
-        updates, active = checked_updates(self.model, params, self.updates, sizes, self.execution)
+        params = trees.as_arrays(self.params)
+        updates, sizes, active = checked_round(
+            self.model, params, self.updates, self.sizes, self.execution
+        )
         x = validation[0]
         params = widened(params, updates, lambda p: metrics.output_shapes(self.model, p, x))
         check_labels(self.metric, self.model, params, *validation)
@@ -88,6 +90,10 @@ class RoundGame(MixtureGame):
     @property
     def gives(self) -> frozenset[str]:
         return frozenset(["outputs", "gram", "gradients"] + ["linear"] * (not self.server_step))
+
+    @property
+    def fuses(self) -> bool:
+        return self.execution.fuses and type(self) is RoundGame  # A subclass need be no pytree.
 
     @property
     def model(self) -> Model:

@@ -1,5 +1,6 @@
 """A round's stack of updates, checked against its model."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +16,39 @@ from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.model import Model
 from fedjax_value.core.round import included
 from fedjax_value.core.trees import PyTree
+from fedjax_value.games.mixture import checked_sizes
 
 
 def checked_updates(
     model: Model, params: PyTree, updates: PyTree, sizes: Array, execution: Execution = AUTO
 ) -> tuple[PyTree, Array]:
     """The updates as a game keeps them, and the clients that count."""
+    updates, _, active = checked_round(model, params, updates, sizes, execution)
+    return updates, active
+
+
+def checked_round(
+    model: Model, params: PyTree, updates: PyTree, sizes: Any, execution: Execution
+) -> tuple[PyTree, Array, Array]:
+    """The updates, with zeros for excluded clients; the sizes as floats; and who counts."""
+    if not (isinstance(sizes, jax.Array) and sizes.ndim == 1 and sizes.size):
+        sizes = checked_sizes(sizes)
     updates, count = _sent(model, params, updates, len(sizes)), len(sizes)
-    advice = "value fewer clients at a time"
-    execution.require(trees.num_bytes(updates), f"a stack of {count} updates", advice)
-    active = included(updates, sizes)
-    return _blanked(active, updates), active
+    require = functools.partial(
+        execution.require,
+        trees.num_bytes(updates),
+        f"a stack of {count} updates",
+        "value fewer clients at a time",
+    )
+    require(beside=trees.num_bytes(params))
+    found = sizes, active, blank = _admitted(updates, sizes)
+    if is_concrete(found):
+        blank = jax.device_get(found)[2]  # One wait for the device. Each array keeps its copy.
+        checked_sizes(sizes)
+        if blank:
+            return updates, sizes, active
+    require(beside=trees.num_bytes((params, updates)))
+    return jax.jit(trees.keep_rows)(active, updates), sizes, active
 
 
 def widened(params: PyTree, updates: PyTree, run: Callable[[PyTree], Any]) -> PyTree:
@@ -75,13 +98,12 @@ def _sent(model: Model, params: PyTree, updates: PyTree, count: int) -> PyTree:
     return trees.as_arrays(sent)
 
 
-def _blanked(active: Array, updates: PyTree) -> PyTree:
-    """Zeros for the excluded clients. An empty slot has them already, and needs no copy made."""
-    if is_concrete(active, updates) and (np.asarray(active).all() or _is_blank(active, updates)):
-        return updates
-    return jax.jit(trees.keep_rows)(active, updates)
-
-
 @jax.jit
-def _is_blank(active: Array, updates: PyTree) -> Array:
-    return (active | (trees.finite_rows(updates) & (trees.row_maxima(updates) == 0))).all()
+def _admitted(updates: PyTree, sizes: Array) -> tuple[Array, Array, Array]:
+    """Float sizes, who counts, and whether the others' updates are zeros, as empty slots' are."""
+    active = included(updates, sizes)
+
+    def blank() -> Array:
+        return (active | (trees.finite_rows(updates) & (trees.row_maxima(updates) == 0))).all()
+
+    return sizes.astype(float), active, jax.lax.cond(active.all(), active.all, blank)

@@ -9,14 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from fedjax_value.client_value import draws
-from fedjax_value.client_value.estimates import finish
+from fedjax_value.client_value.estimates import assembled, fused, warned
 from fedjax_value.client_value.exact import MOST_PLAYERS, all_coalitions, exact_shapley, from_table
 from fedjax_value.client_value.sampling import marginals, prefixes
-from fedjax_value.client_value.surrogate.stand_in import SurrogateGame, check_refine, surrogate_game
+from fedjax_value.client_value.surrogate import strata
+from fedjax_value.client_value.surrogate.stand_in import (
+    SurrogateGame,
+    check_refine,
+    fitted,
+    warn_if_dwarfed,
+)
 from fedjax_value.core import trees
 from fedjax_value.core.batching import power_of_two
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count, is_concrete
@@ -28,7 +33,7 @@ MOST_EXACT = 6
 """Up to here, `auto` evaluates every coalition: 64 against the checked surrogate's 22."""
 
 _MOST_ENUMERATED = 14
-_PERMUTATIONS = 400
+_DRAWS_EACH = 400
 # The self-check's error, above which the values are not trusted. BENCHMARKS.md shows how it fares.
 _TRUSTED_BELOW = 0.15
 # In `debias`, the clients' pooled variance counts as this many extra draws for each client. Under
@@ -59,7 +64,7 @@ _OPTIONS = (
         "sweeps",
         int | None,
         None,
-        "sweeps of permutations above 14 users. The default is about 400 in all.",
+        "sweeps of the stand-in's coalitions above 14 users. The default is 400 ÷ users, or 2.",
         check_count,
     ),
 )
@@ -98,8 +103,8 @@ def surrogate_shapley(
         check: Further real coalitions, held out to test the stand-in. `info` then has
             `check_error`, a guess at the values' relative error, and `trusted` follows it.
             Outside `jit`, an untrusted result warns.
-        sweeps: Above 14 clients, sweeps of n permutations of the stand-in. None makes about
-            400 permutations, and at least two sweeps.
+        sweeps: Above 14 clients, the size of the sample of the stand-in's coalitions. A sweep is
+            n × min(n, 50) of them. None makes 400/n sweeps, and at least two.
 
     >>> import jax, numpy as np, fedjax_value as fv
     >>> rng = np.random.default_rng(0)
@@ -112,32 +117,44 @@ def surrogate_shapley(
     """
     count, players = len(game.active), _players(game)
     check_budgets(players, refine=refine, debias=debias, check=check, sweeps=sweeps)
-    sweeps = max(2, math.ceil(_PERMUTATIONS / players)) if sweeps is None else sweeps
-    refine_key, sample_key, debias_key, check_key = jax.random.split(key, 4)
-    stand_in = surrogate_game(game, refine_key, refine=refine)
-    evaluations = stand_in.evaluations
+    warn_if_dwarfed(game)
+    sweeps = max(2, math.ceil(_DRAWS_EACH / players)) if sweeps is None else sweeps
+    wanted = int(strata.size(players, sweeps, np))
+    # Cohorts that are padded to one length differ in their samples, so those are padded too.
+    room = power_of_two(wanted) if players < count else wanted
+    room = 0 if players <= _MOST_ENUMERATED and count <= MOST_PLAYERS else room
+    budgets = {"refine": refine, "check": check, "orders": debias // max(players - 3, 1)}
+    estimate, sound = fused(_estimate, game, key, sweeps, room=room, **budgets)
+    if is_concrete(estimate):
+        _warn_if_untrusted(*jax.device_get((estimate.info, sound, estimate.values))[:2])
+    return warned(estimate)
 
-    if players <= _MOST_ENUMERATED and count <= MOST_PLAYERS:
-        table = stand_in.evaluate(*all_coalitions(game.active))
-        values, stderr = from_table(table, game.active), 0.0
+
+def _estimate(
+    game: BaseGame, key: Array, sweeps: int, *, room: int, refine: int, check: int, orders: int
+) -> tuple[Estimate, Array]:
+    """The estimate, and whether the stand-in is sound. With no `room` to sample, it enumerates."""
+    refine_key, sample_key, debias_key, check_key = jax.random.split(key, 4)
+    stand_in, active = fitted(game, refine_key, refine), game.active
+    evaluations, count = stand_in.evaluations, len(active)
+    if room:
+        masks, used = strata.sample(sample_key, active, room, sweeps)
+        values, stderr = strata.shapley(stand_in.evaluate(masks, used), masks, used, active)
     else:
-        values, stderr = _sampled(stand_in, sample_key, sweeps, players < count)
+        values, stderr = from_table(stand_in.evaluate(*all_coalitions(active)), active), 0.0
 
     info = {"trusted": stand_in.sound}
     if check:
-        masks = draws.kernel_coalitions(check_key, game.active, check)
+        masks = draws.kernel_coalitions(check_key, active, check)
         residuals, fresh = _residuals(game, stand_in, masks)
-        info = _verdict(residuals, fresh, values, stand_in.sound)
-        evaluations += fresh.sum()
-    _warn_if_untrusted(info, stand_in.sound)
-    if debias:
-        places = draws.arrivals(debias_key, game.active, debias // max(players - 3, 1))
-        masks = prefixes(places, game.active)
-        residuals, fresh = _residuals(game, stand_in, masks.reshape(-1, count))
-        bias, error = _pooled_mean(marginals(residuals.reshape(-1, count + 1), places), game.active)
+        info, evaluations = _verdict(residuals, fresh, values, stand_in.sound, evaluations)
+    if orders:
+        places = draws.arrivals(debias_key, active, orders)
+        residuals, fresh = _residuals(game, stand_in, prefixes(places, active).reshape(-1, count))
+        bias, error = _pooled_mean(marginals(residuals.reshape(-1, count + 1), places), active)
         values, stderr = values + bias, jnp.hypot(stderr, error)
         evaluations += fresh.sum()
-    return finish(game, values, evaluations, stderr=stderr, info=info)
+    return assembled(active, values, stderr, evaluations, info), stand_in.sound
 
 
 @declare(
@@ -172,47 +189,21 @@ def _players(game: BaseGame) -> int:
     return max(int(np.asarray(active).sum()), 1) if is_concrete(active) else len(active)
 
 
-def _sampled(stand_in: SurrogateGame, key: Array, sweeps: int, padded: bool) -> tuple[Array, Array]:
-    """Latin sweeps. Masks are built a chunk at a time, since together they take n³ bytes."""
-    # Cohorts that are padded to one length differ in their sweeps, so those are padded too.
-    room = power_of_two(sweeps) if padded else sweeps
-    places, recipes, needed = _latin_plan(key, stand_in.active, room, sweeps)
-    table = stand_in.evaluate_built(
-        Partial(_prefix_masks, places, stand_in.active), recipes, needed
-    )
-    return _latin_mean(table, places, stand_in.active, sweeps)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _latin_plan(key: Array, active: Array, room: int, sweeps: Any) -> tuple[Array, Any, Array]:
-    count, players = len(active), active.sum()
-    orders, sizes = jnp.divmod(jnp.arange(room * count * (count + 1)), count + 1)
-    places = draws.latin_arrivals(key, active, room).reshape(-1, count)
-    needed = (orders < sweeps * count) & (orders % count < players) & (sizes <= players)
-    return places, (orders, sizes), needed
-
-
-def _prefix_masks(places: Array, active: Array, recipes: Any) -> Bool[Array, "c n"]:
-    orders, sizes = recipes
-    return (places[orders] < sizes[:, None]) & active
+def _residuals(game: BaseGame, stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
+    """v − ṽ on each coalition, and which of them took a real evaluation."""
+    first, fresh = _fresh(stand_in, masks)
+    return _gaps(game.evaluate(masks, fresh), stand_in.evaluate(masks, fresh), first, fresh), fresh
 
 
 @jax.jit
-def _latin_mean(table: Array, places: Array, active: Array, sweeps: Any) -> tuple[Array, Array]:
-    count = len(active)
-    used = jnp.arange(count) < active.sum()
-    gains = marginals(table.reshape(-1, count + 1), places).reshape(-1, count, count)
-    # A stratum is a place in the order of arrival: sort each player's gains by it.
-    rows = jnp.argsort(jnp.where(used[:, None], places.reshape(gains.shape), count), axis=1)
-    return draws.stratified_mean(jnp.take_along_axis(gains, rows, axis=1), used, sweeps)
-
-
-def _residuals(game: BaseGame, stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
-    """v − ṽ on each coalition, and which of them took a real evaluation."""
+def _fresh(stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
     first = draws.first_occurrences(masks)
-    fresh = (first == jnp.arange(len(masks))) & ~stand_in.knows(masks)
-    gaps = game.evaluate(masks, fresh) - stand_in.evaluate(masks, fresh)
-    return jnp.where(fresh, gaps, 0)[first], fresh
+    return first, (first == jnp.arange(len(masks))) & ~stand_in.knows(masks)
+
+
+@jax.jit
+def _gaps(real: Array, predicted: Array, first: Array, fresh: Array) -> Array:
+    return jnp.where(fresh, real - predicted, 0)[first]
 
 
 @jax.jit
@@ -225,15 +216,18 @@ def _pooled_mean(samples: Array, active: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _verdict(residuals: Array, fresh: Array, values: Array, sound: Array) -> dict[str, Array]:
-    """The held-out error in v, as a share of the length of the values."""
+def _verdict(
+    residuals: Array, fresh: Array, values: Array, sound: Array, evaluations: Array
+) -> tuple[dict[str, Array], Array]:
+    """The held-out error in v, as a share of the length of the values; and the new count."""
     error = jnp.sqrt(trees.ratio(jnp.where(fresh, residuals**2, 0).sum(), fresh.sum()))
     relative = jnp.where(error == 0, 0, error / jnp.linalg.norm(values))
-    return {"check_error": relative, "trusted": sound & (relative < _TRUSTED_BELOW)}
+    info = {"check_error": relative, "trusted": sound & (relative < _TRUSTED_BELOW)}
+    return info, evaluations + fresh.sum()
 
 
 def _warn_if_untrusted(info: dict[str, Array], sound: Array) -> None:
-    if not is_concrete(info) or info["trusted"]:
+    if info["trusted"]:
         return
     message = "some model's outputs are not finite, so the surrogate's values mean nothing"
     if sound:

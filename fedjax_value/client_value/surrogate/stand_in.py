@@ -117,9 +117,14 @@ def surrogate_game(game: BaseGame, key: Array | None = None, *, refine: int = 0)
     agrees with the game wherever that was evaluated. An estimate's `evaluations` then count the
     stand-in's, and its `stderr` does not cover the stand-in's own error.
     """
+    warn_if_dwarfed(game)
+    return fitted(game, key, refine)
+
+
+def fitted(game: BaseGame, key: Array | None, refine: int) -> SurrogateGame:
+    """`surrogate_game`, without its warning."""
     real = require_mixture(game, "the surrogate", "gram")
     gram, extra = real.inner_products(), None
-    _warn_if_dwarfed(real)
     real = _fitting(real, 2 * real.num_players + 2 + check_refine(refine))
     if refine:
         key = jax.random.key(0) if key is None else key
@@ -135,7 +140,9 @@ def surrogate_game(game: BaseGame, key: Array | None = None, *, refine: int = 0)
     return SurrogateGame(*fields)
 
 
-def _warn_if_dwarfed(game: MixtureGame) -> None:
+def warn_if_dwarfed(game: BaseGame) -> None:
+    """Warn if one client is too large for float32 to see the others beside it."""
+    game = require_mixture(game, "the surrogate", "gram")
     if not is_concrete(game.sizes, game.active):
         return
     *rest, largest = np.sort(np.asarray(game.sizes, float) * np.asarray(game.active))
@@ -144,7 +151,7 @@ def _warn_if_dwarfed(game: MixtureGame) -> None:
             "one client holds over 99.999% of the samples, so float32 cannot tell the coalitions "
             "with it apart and the surrogate may be far off: use exact or sampled values",
             ValuationWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
