@@ -14,6 +14,10 @@ from jaxtyping import Array, Float
 
 from fedjax_value.accel import spectral
 
+# Patches take a slice for each tap along an axis, which is slow to compile and to copy. Beyond so
+# many taps the native form wins, and sooner if there are few pairs of channels to share a copy.
+_LONGEST, _LONGEST_THIN, _MANY_CHANNELS = 128, 32, 64
+
 
 def choose(
     x: Any, kernel: Any, params: dict[str, Any], *, patches: bool, fourier: bool
@@ -40,7 +44,8 @@ def choose(
     fourier = fourier and gaps == {1} and x.dtype == jnp.float32
     if fourier and spectral.pays(space, window, batch, inputs, outputs):
         return by_spectrum
-    return by_patches if patches else None
+    longest = _LONGEST if inputs * outputs >= _MANY_CHANNELS else _LONGEST_THIN
+    return by_patches if patches and max(window, default=0) <= longest else None
 
 
 def by_patches(x: Array, kernel: Array, **params: Any) -> Array:

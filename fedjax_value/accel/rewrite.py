@@ -48,6 +48,17 @@ def for_cpu(
     return either if any(forms) else fn
 
 
+def convolves(program: Any) -> bool:
+    """Whether a traced program, or a parameter of one of its equations, holds a convolution."""
+    if isinstance(program, Jaxpr | ClosedJaxpr):
+        return any(
+            equation.primitive is jax.lax.conv_general_dilated_p
+            or any(map(convolves, equation.params.values()))
+            for equation in program.eqns
+        )
+    return False
+
+
 class _Forms(NamedTuple):
     patches: bool
     fourier: bool

@@ -11,6 +11,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from fedjax_value.accel import first_layer
+from fedjax_value.accel.rewrite import convolves
+from fedjax_value.backends import margins
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map, map_rows
 from fedjax_value.core.execution import Execution
@@ -18,6 +20,8 @@ from fedjax_value.core.metrics import Metric, scored
 from fedjax_value.core.model import Model
 from fedjax_value.core.records import STATIC, Static, pytree
 from fedjax_value.core.trees import PyTree
+
+_MOST_HELD = 2**27
 
 
 @pytree
@@ -75,18 +79,34 @@ class Evaluator:
     def extremes(self, shares: Float[Array, " n"], solo: bool, rest: bool, keep: bool) -> PyTree:
         """Score the coalitions of `extreme_masks`, at a cost that is linear in n."""
         totals, recipes, needed = _from_one_total(self.stack, shares, solo, rest)
-        return self._run(Partial(_combine, self.stack, totals), recipes, needed, keep)
+        build = Partial(_combine, self.stack, totals)
+        if keep or not rest or not _skips_rows.eval_shape(self).value:
+            return self._run(build, recipes, needed, keep)
+        whole, near = _cut((recipes, needed), len(shares))
+        values, outputs = self._run(build, *whole, keep=True)
+        score = Partial(Evaluator._value_near, self, _last_known(outputs, self.validation[1]))
+        others = batched_map(score, near[0], self.execution, prepare=build, cost=near[1])
+        return jnp.concatenate([values, others])
 
     def _run(self, build: Callable, recipes: PyTree, needed: Array | None, keep: bool) -> PyTree:
         score = Partial(Evaluator._observation if keep else Evaluator._value, self)
         return batched_map(score, recipes, self.execution, prepare=build, cost=needed)
 
     def _observation(self, item: tuple[PyTree, Array]) -> tuple[Array, PyTree]:
+        outputs = map_rows(*self._forward(item), self.execution)
+        return scored(self.metric, True, self.validation[1], outputs, item[1])
+
+    def _value_near(self, known: margins.Known, item: tuple[PyTree, Array]) -> Array:
+        y = self.validation[1]
+        return scored(self.metric, False, y, known.near(*self._forward(item), y), item[1])
+
+    def _forward(self, item: tuple[PyTree, Array]) -> tuple[Callable, PyTree]:
+        """A coalition's model as a function of some rows, and all those rows."""
         delta, anybody = item
         if self.server_step:  # With nobody, the server takes no step, whatever its momentum.
             step = jax.tree.map(lambda d: jnp.where(anybody, d, 0), self.server_step(delta[0]))
             delta = step, None
-        (params, first), (x, y) = trees.shift(self.base, delta), self.validation
+        params, first = trees.shift(self.base, delta)
 
         def forward(params: PyTree, rows: tuple[PyTree, Any]) -> PyTree:
             if first is None:
@@ -94,10 +114,33 @@ class Evaluator:
             return first_layer.remainder(self.model.apply, params, *rows)
 
         tuned = functools.partial(self.execution.tuned(forward, differentiated=False), params)
-        return scored(self.metric, True, y, map_rows(tuned, (x, first), self.execution), anybody)
+        return tuned, (self.validation[0], first)
 
     def _value(self, item: tuple[PyTree, Array]) -> Array:
         return self._observation(item)[0]
+
+
+@jax.jit
+def _skips_rows(evaluator: Evaluator) -> Static:
+    execution, (x, y), params = evaluator.execution, evaluator.validation, evaluator.base[0]
+    if not (execution.on_cpu and execution.skip_rows and evaluator.metric in margins.METRICS):
+        return Static(False)
+    traced, outputs = jax.make_jaxpr(evaluator.model.apply, return_shape=True)(params, x)
+    if y.ndim != 1 or getattr(outputs, "ndim", 0) != 2:
+        return Static(False)
+    # The outputs of the models that are evaluated whole are held for a moment.
+    small = trees.length(evaluator.stack) * trees.num_bytes(outputs) <= _MOST_HELD
+    return Static(small and len(y) >= margins.FEWEST_ROWS and convolves(traced.jaxpr))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cut(stack: PyTree, last: int) -> tuple[PyTree, PyTree]:
+    return trees.take(stack, slice(-last)), trees.take(stack, slice(-last, None))
+
+
+@jax.jit
+def _last_known(outputs: Array, y: Array) -> margins.Known:
+    return margins.Known.of(outputs[-1], y)
 
 
 @jax.jit

@@ -20,6 +20,8 @@ from fedjax_value.core.devices import mesh_of
 class Execution:
     """How work is laid out. It changes time and memory; results change only by rounding.
 
+    `skip_rows` is the exception: now and then it may miss a row whose verdict has changed.
+
     Attributes:
         mode: "vmap" runs a chunk of clients or coalitions at once, on native convolutions.
             "cpu" runs them in turn on each worker, on convolutions rewritten for a CPU. "auto"
@@ -35,6 +37,8 @@ class Execution:
         fourier: In the CPU mode, take large convolutions through a Fourier transform.
         pooling: In the CPU mode, differentiate max pooling by slices.
         first_layer: Mix the clients' outputs of a dense first layer, in place of its weights.
+        skip_rows: In the CPU mode, take the accuracy of a convolutional network's leave-one-out
+            models on just the rows that are near the full coalition's boundary.
     """
 
     mode: Literal["auto", "vmap", "cpu"] = "auto"
@@ -48,6 +52,7 @@ class Execution:
     fourier: bool = True
     pooling: bool = True
     first_layer: bool = True
+    skip_rows: bool = True
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("auto", "vmap", "cpu"))

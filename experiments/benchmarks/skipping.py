@@ -1,0 +1,73 @@
+"""What Duo gains and misses on a CPU by skipping rows whose verdict is unlikely to change."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import timing
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import noisy
+
+
+@dataclasses.dataclass(frozen=True)
+class Skipping(timing.Data):
+    """Value some rounds of the paper's CNN at γ = 0.1, with `skip_rows` on and off."""
+
+    users: int = 50
+    noisy_users: tuple[int, ...] = (0, 25)
+    rounds: tuple[int, ...] = (0, 3, 15)
+    samples: int | None = None
+    """Train on only so many samples."""
+    seed: int = 0
+    repeats: int = 1
+
+
+def compared(f: Any, round: fv.Round, repeats: int) -> dict[str, Any]:
+    def duo(skip_rows: bool) -> fv.Estimate:
+        parts = f.apply, round.params, round.sent, round.sizes, f.validation
+        game = fv.RoundGame(*parts, execution=fv.Execution(skip_rows=skip_rows))
+        found[skip_rows] = fv.duo_shapley(game, tau=0.3)
+        return found[skip_rows]
+
+    found, jobs = {}, {skip: functools.partial(duo, skip) for skip in (False, True)}
+    if round.index == 0:
+        timing.race(jobs, 1)
+    times, rows = timing.race(jobs, repeats), len(f.validation[1])
+    every, skipping = (np.asarray(found[skip].info["loo"]) * rows for skip in jobs)
+    return {
+        "round": int(round.index),
+        "every row, s": times[False],
+        "skipping, s": times[True],
+        "speed-up": times[False] / times[True],
+        "Σ abs(LOO), in rows": int(abs(every).sum().round()),
+        "Σ abs(error), in rows": int(abs(every - skipping).sum().round()),
+    }
+
+
+def measure(options: Skipping, dataset: fv.Dataset, noisy_users: int) -> Iterator[dict[str, Any]]:
+    counts = {"users": options.users, "noisy_users": noisy_users, "samples": options.samples}
+    users = noisy.gather(dataset, "cnn", gamma=0.1, sigma=0.1, seed=options.seed, **counts)
+    f = users.federation
+
+    def note(report: fv.Report) -> dict[str, Any] | None:
+        wanted = int(report.round.index) in (0, *options.rounds)
+        return compared(f, report.round, options.repeats) if wanted else None
+
+    start, rounds = (noisy.Training().fedavg(f), f.params, f.clients), max(options.rounds) + 1
+    run = fv.simulate(*start, f.key, rounds=rounds, corrupt=users.corrupt, on_round=note)
+    return ({"noisy users": noisy_users} | entry.notes for entry in run.history if entry.notes)
+
+
+def main(options: Skipping) -> None:
+    timing.show_machine()
+    dataset = options.dataset()
+    rows = [row for count in options.noisy_users for row in measure(options, dataset, count)]
+    timing.show(f"Duo on {dataset.name}", rows)
+
+
+if __name__ == "__main__":
+    launch(Skipping, main)
