@@ -40,6 +40,11 @@ def brief_warnings() -> Iterator[None]:
         say(f"warning: {count - _MOST_WARNINGS} more warnings were not shown", error=True)
 
 
+def busy(doing: str) -> contextlib.AbstractContextManager:
+    """A spinner in a terminal, which leaves no trace."""
+    return Console().status(Text(doing), spinner="line", refresh_per_second=4)
+
+
 def show_table(table: pd.DataFrame, title: str = "", gap_after: int | None = None) -> None:
     """Print a small table, with a rule after row number `gap_after`."""
     view = Table(title=Text(title), box=box.HORIZONTALS, padding=(0, 0, 0, 1), title_justify="left")

@@ -8,7 +8,7 @@ import pandas as pd
 import tyro
 
 from fedjax_value.client_value.duo import with_alpha
-from fedjax_value.commands import console, methods, retraining
+from fedjax_value.commands import console, methods, programs, retraining
 from fedjax_value.commands import noisy as protocol
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.federation import MODELS, Federation, natural_users
@@ -72,6 +72,7 @@ class Duo(
     """Fixes the split, the first model, the batches and the noise."""
 
 
+@programs.kept()
 def main(given: Duo) -> None:
     """Run the experiment and write its folder."""
     options = _checked(given)
@@ -82,7 +83,8 @@ def main(given: Duo) -> None:
     flags = "users", "noisy_users", "gamma", "sigma", "seed"
     setting = {name: getattr(options, name) for name in flags}
     setting |= _scoring(options, len(dataset.y_test))
-    users = protocol.gather(dataset, options.model, natural=bool(natural), **setting)
+    with console.busy("splitting the data, and compiling"):
+        users = protocol.gather(dataset, options.model, natural=bool(natural), **setting)
     split = "the data's own split" if natural else f"gamma {options.gamma:g}"
     console.say(users.federation.describe())
     console.say(

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import tyro
 
-from fedjax_value.commands import console, hugging_face, methods, own_code, round_files
+from fedjax_value.commands import console, hugging_face, methods, own_code, programs, round_files
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.options import Output, Resuming, check_beta, check_seed
 from fedjax_value.commands.round_files import RoundFiles
@@ -88,6 +88,7 @@ class Score(Budget, methods.Settings, Resuming, Output):
     """Fixes the sampling methods' draws."""
 
 
+@programs.kept()
 def main(given: Score) -> None:
     """Value each round, and write the folder."""
     method = named("--method", (given.method or "auto").lower(), "update", "updates")

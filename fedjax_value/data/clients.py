@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from fedjax_value.core import devices, trees
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.ids import Id, Roster
+from fedjax_value.core.moving import moved
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 
@@ -51,8 +52,11 @@ class Clients:
         if not filled:
             raise InputError("every client is empty: at least one needs a sample")
         _check_alike(filled)
-        x, y = jax.tree.map(lambda *parts: np.concatenate(parts), *filled.values())
-        x, y = trees.as_arrays(x), trees.as_targets(y)
+        y = trees.as_targets(jax.tree.map(_joined, *(y for _, y in filled.values())))
+        structure = jax.tree.structure(next(iter(filled.values()))[0])
+        columns = [*map(list, zip(*(jax.tree.leaves(x) for x, _ in filled.values()), strict=True))]
+        del datasets, filled  # So that `columns` alone holds what the caller does not.
+        x = trees.as_arrays(structure.unflatten(map(moved, columns)))
         return cls(x, y, jnp.asarray(np.cumsum([0, *sizes]), jnp.int32), roster)
 
     def across_processes(self) -> "Clients":
@@ -110,6 +114,10 @@ class Clients:
 @functools.partial(jax.jit, static_argnums=1)
 def _owners(offsets: Array, count: int) -> Array:
     return jnp.searchsorted(offsets[1:], jnp.arange(count), side="right")
+
+
+def _joined(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts)
 
 
 def _check_alike(datasets: dict[Id, tuple[Any, Any]]) -> None:

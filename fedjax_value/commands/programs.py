@@ -1,0 +1,50 @@
+"""The commands keep their compiled programs in the user's cache folder, for the next run."""
+
+import contextlib
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+_MOST_BYTES = 2**30
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Use that folder meanwhile, unless JAX has one already or its cache is switched off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        yield
+        return
+    folder = platformdirs.user_cache_path("fedjax-value", appauthor=False) / "programs"
+    _empty_if_full(folder)
+    wanted = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: settings[name] for name in wanted}
+    try:
+        with warnings.catch_warnings():
+            # JAX compiles afresh if the folder is read-only, or if an entry was cut short.
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+            _configure(wanted)
+            yield
+    finally:
+        _configure(before)
+
+
+def _configure(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    reset_cache()
+
+
+def _empty_if_full(folder: Path) -> None:
+    """JAX's own eviction reads the whole folder at each write, and stops working after a kill."""
+    with contextlib.suppress(OSError):
+        if sum(entry.stat().st_size for entry in folder.iterdir()) > _MOST_BYTES:
+            shutil.rmtree(folder)
