@@ -1,0 +1,143 @@
+"""The accelerator's path: the steps that it takes, its launches, and its forms of convolution.
+
+On a CPU it runs in `mode="vmap"`. The counts then hold for a GPU too, but the times do not.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import timing
+from common.launches import launches
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import noisy
+from fedjax_value.commands.federation import Federation
+from fedjax_value.core import lanes
+from fedjax_value.core.checks import check_choice
+
+VMAP = fv.Execution("vmap")
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator(timing.Data):
+    """Measure rounds at γ = 0.1, as an accelerator lays them out."""
+
+    tables: tuple[str, ...] = ("steps", "launches", "scan", "convolutions")
+    """Which tables to measure."""
+    users: int = 50
+    samples: int | None = None
+    """Train on only so many samples."""
+    repeats: int = 5
+
+    def federation(self, model: str, noisy_users: int = 0, seed: int = 0) -> Federation:
+        """The users' data and the first model."""
+        counts = {"users": self.users, "noisy_users": noisy_users, "samples": self.samples}
+        setting = {"gamma": 0.1, "sigma": 0.1, "seed": seed}
+        return noisy.gather(self.dataset(), model, **setting, **counts).federation
+
+
+def rule(apply: Callable, execution: fv.Execution = VMAP) -> fv.FedAvg:
+    return fv.fedavg(apply, learning_rate=0.05, batch_size=64, local_epochs=1, execution=execution)
+
+
+def steps(options: Accelerator) -> Iterator[dict[str, Any]]:
+    """Steps taken ÷ steps needed, over five splits."""
+    for noisy_users in (0, options.users // 2):
+        found = []
+        for seed in range(5):
+            f = options.federation("mlp", noisy_users, seed)
+            local, count = rule(f.apply).local, len(f.clients)
+            lengths = np.asarray(local.steps(f.clients.sizes))
+            width = round(count * local.lanes_each(f.clients, count))
+            taken = count * lengths.max(), width * lanes.span(lengths, width)
+            found.append([*(each / lengths.sum() for each in taken), width])
+        ranges = (f"{min(each):.3g} to {max(each):.3g}" for each in np.transpose(found))
+        names = "a lane each", "packed", "lanes"
+        yield {"empty users": noisy_users} | dict(zip(names, ranges, strict=True))
+
+
+def counted(options: Accelerator) -> Iterator[dict[str, Any]]:
+    f = options.federation("mlp")
+    fed = rule(f.apply)
+    state = fed.init(f.params, f.key)
+    methods = {
+        "Duo": fv.duo_shapley,
+        "the surrogate": functools.partial(fv.surrogate_shapley, key=f.key),
+        "GTG": functools.partial(fv.gtg_shapley, key=f.key, round_tolerance=0),
+    }
+
+    def round(method: Callable) -> Any:
+        after, trained = fed.step(state, f.clients)
+        return after, method(fv.round_game(fed, trained, f.validation))
+
+    for name, method in methods.items():
+        job = functools.partial(round, method)
+        count, time = len(launches(job)), timing.race({name: job}, options.repeats)[name]
+        yield {"the MLP's round, with": name, "launches": count, "ms": 1e3 * time}
+
+
+def scanned(options: Accelerator, rounds: int = 20) -> Iterator[dict[str, Any]]:
+    f = options.federation("mlp")
+    fed = rule(f.apply)
+    first = fed.init(f.params, f.key)
+
+    def round(state: fv.State, _: None) -> tuple[fv.State, jax.Array]:
+        after, trained = fed.step(state, f.clients)
+        return after, fv.duo_shapley(fv.round_game(fed, trained, f.validation)).values
+
+    whole = jax.jit(lambda state: jax.lax.scan(round, state, length=rounds))
+    start, value = (fed, f.params, f.clients, f.key), fv.valued_by("duo", fed, f.validation)
+    jobs = {
+        "`simulate`": lambda: fv.simulate(*start, rounds=rounds, value=value).params,
+        "one `scan`": lambda: whole(first),
+    }
+    counts = {name: len(launches(job)) for name, job in jobs.items()}
+    for name, time in timing.race(jobs, options.repeats).items():
+        row = {"launches": counts[name], "ms a round": 1e3 * time / rounds}
+        yield {f"{rounds} rounds of the MLP with Duo": name} | row
+
+
+def convolutions(options: Accelerator) -> Iterator[dict[str, Any]]:
+    """Under `vmap`, each client's convolution is a group of one, or a product of its patches."""
+    f = options.federation("cnn")
+    patches = fv.for_cpu(f.apply, fourier=False)
+    state = rule(f.apply).init(f.params, f.key)
+    r = rule(f.apply).train(state, f.clients)
+
+    def train(apply: Callable, execution: fv.Execution = VMAP) -> Callable:
+        return functools.partial(rule(apply, execution).train, state, f.clients)
+
+    def duo(apply: Callable) -> Callable:
+        game = fv.RoundGame(apply, r.params, r.sent, r.sizes, f.validation, execution=VMAP)
+        return functools.partial(fv.duo_shapley, game)
+
+    jobs = {
+        "training, grouped": train(f.apply),
+        "training, patches": train(patches),
+        "training, grouped, a lane each": train(f.apply, fv.Execution("vmap", options.users)),
+        "Duo, grouped": duo(f.apply),
+        "Duo, patches": duo(patches),
+    }
+    first = timing.race(jobs, 1)
+    for name, time in timing.race(jobs, options.repeats).items():
+        yield {"the CNN": name, "ms": 1e3 * time, "first call, s": first[name]}
+
+
+def main(options: Accelerator) -> None:
+    tables = {"steps": steps, "launches": counted, "scan": scanned, "convolutions": convolutions}
+    for name in options.tables:
+        check_choice("--tables", name, tables)
+    timing.show_machine()
+    warnings.simplefilter("ignore", fv.ValuationWarning)
+    for name in options.tables:
+        timing.show(name, list(tables[name](options)))
+
+
+if __name__ == "__main__":
+    launch(Accelerator, main)
