@@ -13,12 +13,15 @@ from fedjax_value.core.checks import check_choice
 HERE = Path(__file__).resolve().parent
 TESTS = (
     "core/test_batching.py accel/test_rewrite.py core/test_trees.py core/test_accelerator.py "
-    "training/test_fedavg.py games/test_games.py sample_value/test_lanczos.py"
+    "core/test_lanes.py training/test_fedavg.py games/test_games.py client_value/test_strata.py "
+    "sample_value/test_lanczos.py"
 )
 # Each script's flags on a CPU and on an accelerator, cut down so that all fit in ten minutes.
 SCRIPTS = {
     "roofline": ("--users 20 --repeats 2", "--paper-size"),
     "rounds": ("--users 20 --repeats 1", "--paper-size --repeats 2 --tables cnn mlp selection"),
+    "accelerator": ("--users 10 --tables steps --repeats 1", "--paper-size --repeats 3"),
+    "whole_run": ("--tables training --users 8 --rounds 10 --repeats 1",) * 2,
     "duo_table": ("--users 10 --repeats 1 --patience 2", "--users 50 --repeats 1 --patience 2"),
     "ripple_table": ("--rounds 20 --slow-rounds 2 --no-published",) * 2,
     "cold": ("--seeds 0",) * 2,
@@ -46,7 +49,8 @@ def main(options: All) -> None:
     ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
     backend = subprocess.check_output(ask, env=env, text=True).strip()
     tests = [f"../../tests/{name}" for name in TESTS.split()]
-    steps = {"tests": ["-m", "pytest", "-q", "-n", "2", "--tb=short", *tests]}
+    workers = str(min(os.cpu_count() or 1, 8))
+    steps = {"tests": ["-m", "pytest", "-q", "-n", workers, "--tb=short", *tests]}
     for name, flags in SCRIPTS.items():
         steps[name] = [f"{name}.py", *flags[backend != "cpu"].split()]
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import timing
 from common.recording import Recording
+from common.reference import reference
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -26,8 +27,8 @@ class Estimators(timing.Data):
     """Which tables to measure."""
     seeds: int = 200
     """Draws of each sampler in the coverage table."""
-    sweeps: int = 40
-    """Sweeps of real permutations in the 50-user reference."""
+    effort: int = 60_000
+    """The 50-user reference evaluates effort ÷ s real coalitions of each size s."""
 
 
 def games(
@@ -144,34 +145,25 @@ def large(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
         for t, game in zip(
             (1, 30), games(dataset, (1, 30), model="mlp", users=50, gamma=gamma), strict=True
         ):
-            key = jax.random.key(t)
-            reference, error = latin_reference(game, options.sweeps, seed=t)
+            key, rng = jax.random.key(t), np.random.default_rng(t)
+            value = functools.partial(gains, game)
+            truth, covariance = reference(value, game.num_players, options.effort, rng)
             surrogate = fv.surrogate_shapley(game, key)
             yield {
                 "γ": gamma,
                 "round": t,
-                "reference's own error": error,
-                "surrogate: error": scores.relative_error(surrogate.values, reference),
-                "surrogate: Spearman": scores.spearman(surrogate.values, reference),
-                "Duo: Spearman": scores.spearman(fv.duo_shapley(game, tau=0.3).values, reference),
+                "reference's own error": np.sqrt(np.trace(covariance)) / np.linalg.norm(truth),
+                "surrogate: error": scores.relative_error(surrogate.values, truth),
+                "surrogate: Spearman": scores.spearman(surrogate.values, truth),
+                "Duo: Spearman": scores.spearman(fv.duo_shapley(game, tau=0.3).values, truth),
+                "surrogate: seconds": timing.seconds(
+                    functools.partial(fv.surrogate_shapley, game, key)
+                ),
             }
 
 
-def latin_reference(game: fv.RoundGame, sweeps: int, seed: int) -> tuple[np.ndarray, float]:
-    """Shapley values from real evaluations alone, and their relative standard error.
-
-    A sweep is n permutations in which each client takes each place once. Sweeps are independent.
-    """
-    rng, count, means = np.random.default_rng(seed), game.num_players, []
-    for _ in range(sweeps):
-        places = rng.permutation(count)[
-            (rng.permutation(count) + np.arange(count)[:, None]) % count
-        ]
-        masks = places[:, None] < np.arange(count + 1)[:, None]
-        table = np.asarray(game(masks.reshape(-1, count))).reshape(count, -1)
-        means.append(np.take_along_axis(np.diff(table), places, 1).mean(0))
-    values = np.mean(means, 0)
-    return values, np.sqrt(np.var(means, 0, ddof=1).sum() / sweeps) / np.linalg.norm(values)
+def gains(game: fv.RoundGame, masks: np.ndarray) -> np.ndarray:
+    return np.asarray(game(masks), float) - game.ends()[0]
 
 
 def main(options: Estimators) -> None:

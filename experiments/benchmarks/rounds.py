@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import subprocess
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +17,7 @@ from flax import linen as nn
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands.federation import Federation, federate
+from fedjax_value.core.checks import check_choice
 from fedjax_value.core.trees import take
 
 RATE, TAU, GAMMA = 0.05, 0.3, 0.1
@@ -26,7 +30,9 @@ class Rounds(timing.Data):
     users: int = 50
     repeats: int = 3
     tables: tuple[str, ...] = ("cnn", "mlp", "own", "scaling", "selection")
-    """Which tables to measure."""
+    """Which tables to measure. There is also fedjax, for a plain round beside FedJAX's."""
+    peer: Path | None = None
+    """For that, the Python of an environment with fedjax."""
 
 
 class OwnCNN(nn.Module):
@@ -90,6 +96,32 @@ def against_torch(f: Federation, batch_size: int, repeats: int, log: timing.Comp
         }
         for name, time in times.items()
     ]
+
+
+def against_fedjax(f: Federation, batch_size: int, repeats: int, peer: Path | None) -> Any:
+    if peer is None:
+        raise fv.InputError("the table fedjax needs --peer")
+    fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=batch_size, local_epochs=1)
+    layers, weights = f.params["params"], []
+    for name in sorted(name for name in layers if name[0].isupper()):
+        bias = layers[name.replace("Conv", "bias")] if "Conv" in name else layers[name]["bias"]
+        weights += [layers[name]["kernel"], bias]
+    script = Path(__file__).parents[1] / "common/fedjax_peer.py"
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file.name, *weights, x=f.clients.x, y=f.clients.y, offsets=f.clients.offsets)
+        command, pipe = [peer, script, file.name, str(batch_size)], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
+
+            def theirs() -> float:
+                print(file=child.stdin, flush=True)
+                return float(child.stdout.readline())
+
+            ours = functools.partial(fed.step, fed.init(f.params, f.key), f.clients)
+            jobs = {"fedjax_value": ours, "FedJAX": theirs}
+            timing.race(jobs, 1)
+            times = timing.race(jobs, repeats)
+    model = "CNN" if "Conv_0" in layers else "MLP"
+    return {"model": model, **times, "FedJAX ÷ ours": times["FedJAX"] / times["fedjax_value"]}
 
 
 def own_model(f: Federation, repeats: int, log: timing.Compilations) -> Any:
@@ -186,10 +218,16 @@ def main(options: Rounds) -> None:
     tables = {
         "cnn": lambda: against_torch(setup(dataset, "cnn", users), 64, repeats, log),
         "mlp": lambda: against_torch(setup(dataset, "mlp", users), 10, 3 * repeats, log),
+        "fedjax": lambda: [
+            against_fedjax(setup(dataset, model, users), batch_size, repeats, options.peer)
+            for model, batch_size in {"mlp": 10, "cnn": 64}.items()
+        ],
         "own": lambda: own_model(setup(dataset, "cnn", users), repeats, log),
         "scaling": lambda: scaling(dataset, users, repeats, log),
         "selection": lambda: selection(setup(dataset, "mlp", users)),
     }
+    for name in options.tables:
+        check_choice("--tables", name, tables)
     for name in options.tables:
         timing.show(name, tables[name]())
 

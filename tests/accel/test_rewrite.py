@@ -142,3 +142,13 @@ def test_a_cnn_trains_with_jit_disabled(caplog):
     with jax.disable_jit():
         close(fed.train(*problem).updates, expected)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("taps, channels", [(1024, 16), (33, 1)])
+def test_long_windows_stay_native(taps, channels):
+    layout = "NWC", "WIO", "NWC"
+    native = functools.partial(
+        jax.lax.conv_general_dilated, window_strides=(1,), padding="VALID", dimension_numbers=layout
+    )
+    arrays = np.zeros((2, 2048, channels), "f4"), np.zeros((taps, channels, 8), "f4")
+    assert "conv_general_dilated" in str(jax.make_jaxpr(fv.for_cpu(native))(*arrays))

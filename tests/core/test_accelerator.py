@@ -1,13 +1,17 @@
 """What can be known of the accelerator's path without one."""
 
+import functools
 import re
 
 import jax
 import numpy as np
 import pytest
+from common.launches import launches
 
 import fedjax_value as fv
-from tests.toys import KEY
+from fedjax_value.core import execution as execution_module
+from tests import toys
+from tests.toys import KEY, close
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +52,48 @@ def test_the_planner_keeps_xla_s_count_for_a_round_within_its_share_of_the_budge
 
     planned, whole = (peak(fv.Execution("vmap", memory=memory)) for memory in (budget, 10**12))
     assert budget / 200 < planned < budget / 4 < whole
+
+
+@pytest.mark.parametrize(
+    "method, most",
+    [
+        (fv.duo_shapley, 4),
+        (functools.partial(fv.surrogate_shapley, key=KEY, check=4), 4),
+        (functools.partial(fv.gtg_shapley, key=KEY, tolerance=0.01, max_permutations=32), 14),
+    ],
+    ids=["duo", "surrogate", "gtg"],
+)
+def test_a_valued_round_takes_few_launches_and_gives_the_cpu_s_values(method, most):
+    clients = toys.federation([30, 0, *range(4, 19)])
+
+    def round(fed):
+        after, trained = fed.step(state, clients)
+        found = method(fv.round_game(fed, trained, toys.VALIDATION, fv.negative_loss))
+        return after.params, found.values, found.evaluations
+
+    fused, plain = (
+        fv.fedavg(toys.linear, execution=fv.Execution(mode, mesh=None)) for mode in ("vmap", "cpu")
+    )
+    state = fused.init(toys.model(), KEY)
+    assert 3 <= len(launches(lambda: round(fused))) <= most
+    close(round(fused), round(plain), 1e-4)
+
+
+def test_aggregating_past_a_nan_holds_no_second_stack():
+    fed, clients = fv.fedavg(lambda w, x: x @ w), toys.federation([3] * 50)
+    state = fed.init(np.zeros((4, 5000), "f4"), KEY)
+    round = jax.eval_shape(fed.train, state, clients)
+    held = jax.jit(fed.aggregate).lower(state, round).compile().memory_analysis()
+    assert held.temp_size_in_bytes < 50 * state.params.nbytes / 4
+
+
+def test_the_memory_check_counts_the_data_and_the_stack_that_corrupt_returns(monkeypatch):
+    fed, clients, params = fv.fedavg(toys.linear), toys.federation([3] * 50), toys.model()
+    stack, data = 50 * 15 * 4, 150 * 5 * 4
+    monkeypatch.setattr(execution_module, "_device_memory", lambda: 2 * stack + data)
+    fv.simulate(fed, params, clients, KEY, rounds=1)
+    with pytest.raises(fv.InputError, match=r"a stack of 50 updates .* must hold too"):
+        fv.simulate(fed, params, clients, KEY, corrupt=lambda round, _: round)
+    monkeypatch.setattr(execution_module, "_device_memory", lambda: stack + data // 2)
+    with pytest.raises(fv.InputError, match="must hold too"):
+        fv.simulate(fed, params, clients, KEY)

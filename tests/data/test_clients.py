@@ -35,3 +35,12 @@ def test_bad_federations(datasets, ids, message):
 def test_an_unknown_id():
     with pytest.raises(fv.InputError, match="no client has the id 'b'"):
         federation([1], ["a"]).subset(["b"])
+
+
+def test_inputs_of_mixed_types_are_joined_as_numpy_would_and_the_caller_s_are_not_shared():
+    parts = [np.arange(6).reshape(3, 2), np.full((2, 2), 0.5), np.ones((1, 2), "f2")]
+    clients = fv.Clients.from_arrays(({"a": x, "b": x > 2}, np.zeros(len(x), int)) for x in parts)
+    whole = np.concatenate(parts)
+    parts[1][:] = 9
+    np.testing.assert_array_equal(clients.x["a"], whole.astype("f4"), strict=True)
+    np.testing.assert_array_equal(clients.x["b"], whole > 2, strict=True)
