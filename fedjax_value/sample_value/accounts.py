@@ -35,7 +35,7 @@ class SampleValues:
         by_round: Each client's value, by the round in which its samples were used.
         trajectories: For each tracked sample, what it earned at depth 1, 2, …
         history: Ripple Shapley: the run's `Entry` for each round.
-        diverged: Whether training was unstable. The values then mean nothing.
+        diverged: Whether training was unstable. The values are then NaN.
     """
 
     values: Float[Array, " samples"]
@@ -62,6 +62,8 @@ class Past:
         shares: Their weights in the aggregate. 0 for an excluded client.
         gradient: The validation gradient after it.
         updates: Their updates, in the same form, where the variant keeps them.
+        rates: With those, each one's learning rates, if the clients have an optimiser.
+        taken: What the server's optimiser took its step from, if it has one.
     """
 
     params: PyTree
@@ -71,6 +73,8 @@ class Past:
     shares: Float[Array, " m"]
     gradient: Any
     updates: PyTree
+    rates: Any = None
+    taken: Any = None
 
     @property
     def sent(self) -> PyTree:
@@ -145,7 +149,8 @@ def check_plain_server(fed: FedAvg, method: str) -> None:
     """Refuse a server with an optimiser, whose state the method does not follow."""
     if fed.server_optimizer is not None:
         raise InputError(
-            f"{method} needs a server that adds the mean update: leave out server_optimizer"
+            f"{method} needs a server that adds the mean update: leave out server_optimizer, or "
+            'use variant="sweep" or fv.exact_influence'
         )
 
 

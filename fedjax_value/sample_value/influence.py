@@ -5,6 +5,7 @@ goes back through the rounds, each replayed from its saved global model.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +24,14 @@ from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.sample_value import divergence
-from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues, check_plain_server
+from fedjax_value.sample_value import server
+from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues
+from fedjax_value.sample_value.divergence import Stability
 from fedjax_value.sample_value.lockstep import largest
 from fedjax_value.training.checkpoint import Store, as_checkpoint, fingerprint
 from fedjax_value.training.coalitions import changing_part
 from fedjax_value.training.fedavg import FedAvg, State
-from fedjax_value.training.history import Report
+from fedjax_value.training.history import Report, Run
 from fedjax_value.training.local import LocalTraining, Progress, Task
 from fedjax_value.training.loop import simulate
 from fedjax_value.valuation.protocol import Valuation
@@ -51,13 +53,13 @@ def exact_influence(
     on_round: Callable[[Report], Any] | None = None,
     checkpoint: Any = None,
 ) -> SampleValues:
-    """−∂target/∂weight for every sample, through the whole run and any Optax optimiser.
+    """−∂target/∂weight for every sample, through the whole run and any Optax optimisers.
 
     It is a derivative, not a Shapley value: the first-order rise in the target if the sample were
-    removed. It keeps one model for each round.
+    removed. It keeps one model for each round. If training diverges, it warns and gives NaN.
 
     Args:
-        fed: From `fv.fedavg`. Adam and its kin need `eps_root > 0`.
+        fed: From `fv.fedavg`. On the clients, Adam and its kin need `eps_root > 0`.
         params: The first global model.
         clients: The federation.
         validation_set: `(x_val, y_val)`.
@@ -69,14 +71,14 @@ def exact_influence(
         checkpoint: As in `fv.simulate`. Both passes are saved, each in a subfolder.
     """
     check_choice("target", target, ("final", "trajectory"))
-    check_plain_server(fed, "exact_influence")
     local, params, data = fed.local, trees.as_arrays(params), as_validation(validation_set)
     moving, floats = changing_part(fed, params, clients), trees.floats(params, params)
     # Statistics reach the loss too, so they count as trainable here.
     objective = Objective(local.model.differentiating(params, moving), local.loss, local.execution)
     objective.check(params, data)
+    taken = server.blank(fed, fed.init(params, key), moving)
     local.execution.require(
-        check_count("rounds", rounds) * trees.num_bytes(moving),
+        check_count("rounds", rounds) * trees.num_bytes((moving, taken)),
         f"the models of {rounds} rounds",
         "run fewer rounds, or use fv.ripple_shapley",
     )
@@ -92,19 +94,26 @@ def exact_influence(
         if on_round:
             on_round(report)
 
-    tape = _taping(moving, floats, rounds, fed.cohort_size(len(clients)))
+    tape = _taping(moving, floats, taken, rounds, fed.cohort_size(len(clients)))
     hooks = {"value": tape, "on_round": watch, "checkpoint": forward}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
 
-    accounts, adjoint = Accounts.start(clients, 1, rounds), objective.gradient(run.params, data)
+    accounts, stability = Accounts.start(clients, 1, rounds), _stability(fed, clients, run, data)
+    if not stability.holds(jnp.zeros(len(clients)), rounds):
+        return stability.judged(accounts.values(clients, run.params), rounds)
+
+    adjoint, of_state = objective.gradient(run.params, data), server.unfelt(run.state.server_state)
     reverse, done = _Reverse.of(local, clients, params, accounts.capacity), 0
     if store:
-        done = store.checkpoint.step
-        accounts, adjoint = store.load((accounts, frozen.hollow(floats, adjoint)))[0]
+        done, like = store.checkpoint.step, (accounts, frozen.hollow(floats, adjoint), of_state)
+        accounts, adjoint, of_state = store.load(like)[0]
         adjoint = frozen.solid(adjoint)
     for number in reversed(range(rounds - done)):
-        cohort, (part, shares) = run.history[number].cohort, _row(run.result, number)
-        start = State(trees.overlay(params, part), key, jnp.int32(number))
+        cohort, (part, shares, taken) = run.history[number].cohort, _row(run.result, number)
+        start, rest = State(trees.overlay(params, part), key, jnp.int32(number)), None
+        if taken is not None:
+            step = fed.server_step(dataclasses.replace(start, server_state=taken[0]))
+            adjoint, rest, of_state = server.pulled_back(step, taken[1], shares, adjoint, of_state)
         tasks = fed.tasks(start, clients, cohort)
         past = Past(None, start.round, jnp.asarray(cohort), tasks, shares, None, None)
         reverse = dataclasses.replace(reverse, local=fed.local_in(start.round))
@@ -112,37 +121,49 @@ def exact_influence(
         earnings, changes = batched_map(work, tasks, local.execution, cost=past.cost)
         accounts = accounts.credit(past, earnings)
         direct = objective.gradient(start.params, data) if target == "trajectory" else None
-        adjoint = _before(adjoint, shares, changes, direct)
+        adjoint = _before(adjoint, shares, changes, direct, rest)
         if store and store.due(last=number == 0):
-            store.save(rounds - number, (accounts, frozen.hollow(floats, adjoint)), [])
+            store.save(rounds - number, (accounts, frozen.hollow(floats, adjoint), of_state), [])
 
     found = accounts.values(clients, run.params)
-    if not np.isfinite(found.values).all():
+    if local.optimizer is not None and not np.isfinite(found.values).all():
         raise InputError(
             "the derivative of training is not finite. Adam, RMSProp and their kin take a square "
             "root at 0: pass eps_root > 0, as in optax.adam(1e-3, eps_root=1e-8). Otherwise "
             "training is unstable: lower the learning rate"
         )
-    return divergence.checked(found, objective, params, data, rounds)
+    return stability.judged(found, rounds)
 
 
-def _taping(moving: PyTree, floats: PyTree, rounds: int, width: int) -> Valuation:
-    """Keeps each round's first model, less its frozen leaves, and its clients' shares."""
+def _stability(fed: FedAvg, clients: Clients, run: Run, data: Any) -> Stability:
+    """From the models on the tape, and the last."""
+    (models, shares, _), sizes = run.result, np.asarray(clients.sizes)
+    taped = (trees.overlay(run.params, _row(models, number)) for number in range(len(shares)))
+    loss = functools.partial(fed.local.objective.value, data=data)
+    first, *losses = *map(loss, taped), loss(run.params)
+    stability = Stability.start(first)
+    for after, entry, own in zip(losses, run.history, np.asarray(shares), strict=True):
+        stability = stability.after(after, sizes[entry.cohort], own)
+    return stability
+
+
+def _taping(moving: PyTree, floats: PyTree, taken: Any, rounds: int, width: int) -> Valuation:
+    """Keeps each round's first model, less its frozen leaves; the shares; and `server.taken`."""
 
     def init(params: PyTree, ids: Any) -> PyTree:
-        like = moving, jnp.zeros(width)
+        like = moving, jnp.zeros(width), taken
         return jax.tree.map(lambda leaf: jnp.zeros((rounds, *leaf.shape), leaf.dtype), like)
 
     def update(tape: PyTree, round: Round, key: Array) -> tuple[PyTree, None]:
-        return _put_in_place(
-            tape, round.index, (trees.part_like(moving, round.params), round.shares)
-        ), None
+        part = trees.part_like(moving, round.params)
+        row = part, round.shares, taken and server.taken(round, part)
+        return _put_in_place(tape, round.index, row), None
 
     def recover(tape: PyTree, history: Any) -> PyTree:
         """Older checkpoints have every float leaf, and the shares, in each round's notes."""
         for number, entry in enumerate(history):
             part = trees.part_like(moving, jax.tree.structure(floats).unflatten(entry.notes[0]))
-            tape = _put_in_place(tape, number, (part, entry.notes[1]))
+            tape = _put_in_place(tape, number, (part, entry.notes[1], None))
         return tape
 
     return Valuation(init, update, lambda tape: tape, follows=True, recover=recover)
@@ -266,8 +287,8 @@ _put_in_place, _row = jax.jit(_put, donate_argnums=0), jax.jit(trees.take)
 
 
 @jax.jit
-def _before(adjoint: PyTree, shares: Array, changes: PyTree, direct: PyTree) -> PyTree:
+def _before(adjoint: PyTree, shares: Array, changes: PyTree, *direct: PyTree) -> PyTree:
     """The adjoint one round earlier. A round in which nobody counted passes it through."""
     unmoved = jax.tree.map(lambda leaf: jnp.where(shares.any(), 0, leaf), adjoint)
-    parts = [trees.mix(shares, changes), unmoved] + ([] if direct is None else [direct])
+    parts = [trees.mix(shares, changes), unmoved, *(part for part in direct if part is not None)]
     return jax.tree.map(lambda *leaves: sum(leaves), *parts)

@@ -105,6 +105,32 @@ def lanczos(
     return values * scale, vectors.T, basis
 
 
+def short_lanczos(
+    matvec: Callable[[Array], Array], start: Float[Array, " d"], steps: int
+) -> tuple[Float[Array, " s"], Float[Array, "s s"], Float[Array, "s d"]]:
+    """`lanczos` by the three-term recurrence alone, which for a few steps takes half the time.
+
+    It serves to apply a function of the operator to `start`, which survives the basis's loss of
+    orthogonality. Past an invariant subspace, the basis has rows of zeros.
+    """
+    steps, eps = min(steps, len(start)), jnp.finfo(start.dtype).eps
+
+    def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        earlier, vector, link = carry
+        image = matvec(vector).astype(start.dtype) - link * earlier
+        own = matmul(image, vector)
+        image -= own * vector
+        length = jnp.sqrt(matmul(image, image))
+        length = jnp.where(length <= _BREAKDOWN * eps * (jnp.abs(own) + link), 0, length)
+        return (vector, image * trees.ratio(1, length), length), (vector, own, length)
+
+    first = 0 * start, trees.unit_rows(start[None])[0], jnp.zeros((), start.dtype)
+    basis, diagonal, links = jax.lax.scan(advance, first, length=steps)[1]
+    links = jnp.diag(links[:-1], 1)
+    values, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + links + links.T)
+    return values, vectors.T, basis
+
+
 def _orthonormalised(vector: Array, along: Array, basis: Array) -> tuple[Array, Array]:
     """The unit vector along what `basis` does not span, and the share of its length that is.
 

@@ -25,6 +25,9 @@ from fedjax_value.training.fedavg import State
 
 CURVATURE_SAMPLES = 200
 
+Sketch = tuple[Array, Array, Any, Any]
+"""A round's curvature, as the first four arguments of `Curvature.absorb`."""
+
 
 def lanczos_steps(rank: int) -> int:
     """Half as many again as the pairs wanted, since the last Ritz pairs are the poorest."""
@@ -38,7 +41,7 @@ class Curvature:
 
     Attributes:
         cores: J − I for each round, in the current basis.
-        damping: The same for what the rest of a sample's own round does to it.
+        damping: The same for a change that is made during the round. Only `superseded` reads it.
     """
 
     subspace: Subspace
@@ -89,6 +92,16 @@ def empty(
     )
 
 
+def absorbed(
+    options: Options, state: RippleState, side: ClientSide, sketch: Sketch, priced: Callable
+) -> RippleState:
+    """Take in the newest round's sketch, and price the window by `priced(curvature, gradient)`."""
+    curvature, prices = state.curvature.absorb(*sketch, options.in_place), None
+    if options.prices:
+        prices = live_prices(side, state.window, priced(curvature, state.window[-1].gradient))
+    return dataclasses.replace(state, curvature=curvature, prices=prices)
+
+
 def wound_down(
     state: RippleState, clients: Clients, settle: Callable[[RippleState], RippleState]
 ) -> SampleValues:
@@ -104,15 +117,22 @@ def wound_down(
 
 
 def tracked(
-    options: Options, state: RippleState, side: ClientSide, by_depth: Callable
+    options: Options,
+    state: RippleState,
+    side: ClientSide,
+    by_depth: Callable,
+    push: Callable | None = None,
 ) -> RippleState:
-    """Add `by_depth(curvature, gradients, pushes)` to the tracked samples' trajectories."""
+    """Add `by_depth(curvature, gradients, pushes)` to the tracked samples' trajectories.
+
+    `push((task, row))` is a sample's part of its client's update: by default, `ClientSide.push`.
+    """
     if options.track is None:
         return state
     past, gradients = state.window[0], tuple(round.gradient for round in state.window)
     owned = past.cohort == side.clients.owners[options.track][:, None]
     shares, tasks = (owned * past.shares).sum(1), trees.take(past.tasks, owned.argmax(1))
-    push, execution = Partial(ClientSide.push, side), options.fed.local.execution
+    push, execution = push or Partial(ClientSide.push, side), options.fed.local.execution
     pushes = shares[:, None] * batched_map(push, (tasks, options.track), execution, cost=shares)
     earned = by_depth(state.curvature, gradients, pushes)
     return dataclasses.replace(state, trajectories=state.trajectories + earned)

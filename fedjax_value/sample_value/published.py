@@ -66,11 +66,7 @@ def step(
     # Lines 10 and 11: the shared basis Q (Eq. 15), and B = QᵀU (Eq. 16). The round's Jacobian is
     # I − η B Λ Bᵀ (Eqs. 11 and 17). The paper does not damp a sample within its own round.
     effects = -side.local.learning_rate * values, 0 * values
-    curvature = state.curvature.absorb(values, vectors, None, effects, options.in_place)
-    state = dataclasses.replace(state, curvature=curvature)
-    if options.prices:
-        prices = low_rank.live_prices(side, state.window, _priced(curvature, past.gradient))
-        state = dataclasses.replace(state, prices=prices)
+    state = low_rank.absorbed(options, state, side, (values, vectors, None, effects), _priced)
 
     return when(state.window[0].live, functools.partial(_propagate, options, clients), state)
 

@@ -13,7 +13,7 @@ from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.sample_value import corrected, divergence, published, sweep
+from fedjax_value.sample_value import corrected, divergence, published, superseded, sweep
 from fedjax_value.sample_value.accounts import SampleValues, check_plain_server
 from fedjax_value.sample_value.window import Options, RippleState
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
@@ -53,17 +53,26 @@ class Ripple(Options):
         """
         self.fed.local.objective.check(server.params, self.data)
         width = cohort_size or self.fed.cohort_size(len(clients))
-        return VARIANTS[self.variant].init(self, server, clients, width, rounds)
+        return self._formulas.init(self, server, clients, width, rounds)
 
     def step(
         self, state: RippleState, clients: Clients, round: Round, server: State
     ) -> RippleState:
         """Take in one round of FedAvg: `server, round = fed.step(server, clients)`."""
-        return VARIANTS[self.variant].step(self, state, clients, round, server)
+        return self._formulas.step(self, state, clients, round, server)
 
     def finalize(self, state: RippleState, clients: Clients) -> SampleValues:
-        """The values if training stopped now. The state is not changed, so training can go on."""
-        return VARIANTS[self.variant].finalize(self, state, clients)
+        """The values if training stopped now. The state is not changed, so training can go on.
+
+        If training has diverged they are NaN, and outside `jit` there is a warning.
+        """
+        found = self._formulas.finalize(self, state, clients)
+        return state.stability.judged(found, state.server.round) if state.stability else found
+
+    @property
+    def _formulas(self) -> Any:
+        earlier = self.superseded and self.variant == "corrected"
+        return superseded if earlier else VARIANTS[self.variant]
 
 
 def ripple(
@@ -84,16 +93,18 @@ def ripple(
     """Ripple Shapley as pure functions, to follow a training loop of your own.
 
     A sample's value estimates how much the validation loss, summed over the rounds, would rise if
-    its weight were 0. The clients must train by plain SGD, unweighted, and be averaged by size.
+    its weight were 0. The clients must train unweighted, and be averaged by size. Only "sweep"
+    takes an `optimizer`, a `server_optimizer` or `proximal`.
 
     Args:
         fed: From `fv.fedavg`.
         validation_set: `(x_val, y_val)`.
         depth: For how many rounds an effect is followed, its own included.
-        rank: Eigenpairs in each sketch of the curvature.
+        rank: Pairs in each sketch of the curvature. Past 10, "corrected" takes at most a fifth
+            of `subspace`.
         subspace: Directions in the shared basis.
-        variant: "corrected" is best at finding bad labels. "sweep" is the cheapest and the
-            nearest to retraining; it ignores `rank` and `subspace`. "published" is the paper's.
+        variant: "sweep" is the cheapest and the nearest to retraining; it ignores `rank` and
+            `subspace`. "corrected" also gives prices and trajectories. "published" is the paper's.
         validation: For "published": "local" takes the drop term on each client's own data.
         held_out: Those data, under the same ids. Without them, "local" weights the shared rows to
             each client's mix of labels.
@@ -105,13 +116,14 @@ def ripple(
             only for `track`, for `prices`, which the values then add up to, and for a model with
             a training mode, such as dropout.
     """
-    if fed.local.optimizer is not None or fed.local.proximal is not None:
-        raise InputError(
-            "Ripple Shapley's formulas assume plain SGD: leave optimizer and proximal at None and "
-            "set learning_rate, or use fv.exact_influence, which takes any optimiser"
-        )
-    check_plain_server(fed, "Ripple Shapley")
     check_choice("variant", variant, VARIANTS)
+    if variant != "sweep":
+        if fed.local.optimizer is not None or fed.local.proximal is not None:
+            raise InputError(
+                f'variant="{variant}" assumes plain SGD: leave optimizer and proximal at None and '
+                'set learning_rate, or use variant="sweep" or fv.exact_influence'
+            )
+        check_plain_server(fed, f'variant="{variant}"')
     check_choice("validation", validation, ("shared", "local"))
     if held_out is not None and validation != "local":
         raise InputError('held_out is for validation="local"')
@@ -166,7 +178,9 @@ def ripple_shapley(
     method = ripple(
         fed, validation_set, depth=depth, rank=rank, subspace=subspace, variant=variant, **options
     )
-    method = dataclasses.replace(method, in_place=True)  # No earlier state is read again.
+    earlier = checkpoint is not None and superseded.wrote(as_checkpoint(checkpoint))
+    # No earlier state is read again, so each step may use up the one before.
+    method = dataclasses.replace(method, in_place=True, superseded=earlier)
 
     def update(state: RippleState, round: Round, _: Array) -> tuple[RippleState, None]:
         return method.step(state, clients, round, fed.aggregate(state.server, round)), None
@@ -179,9 +193,12 @@ def ripple_shapley(
     )
     if checkpoint is not None:
         settings = {name: getattr(method, name) for name in _SETTINGS}
+        settings["superseded"] = earlier
         data = fingerprint((method.data, method.held_out, method.track))
         checkpoint = as_checkpoint(checkpoint).including(rounds=rounds, validation=data, **settings)
     hooks = {"value": value, "on_round": on_round, "checkpoint": checkpoint}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
     found = dataclasses.replace(run.result, history=run.history)
-    return divergence.checked(found, fed.local.objective, params, method.data, rounds)
+    if earlier:  # Its state has no record of the rounds' losses.
+        return divergence.checked(found, fed.local.objective, params, method.data, rounds)
+    return found

@@ -2,7 +2,8 @@
 
 A direction u gathers the validation gradients, from the window's newest round to its oldest. In
 each round, a few Lanczos steps *started at u* tell how each client's training damps it. That is the
-only direction whose damping matters, so a few steps are enough.
+only direction whose damping matters, so a few steps are enough. A client's optimiser enters as a
+rate for each parameter, and the server's is differentiated exactly.
 """
 
 import dataclasses
@@ -15,22 +16,24 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from fedjax_value.core import trees
+from fedjax_value.core.records import Static
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.data.clients import Clients
-from fedjax_value.sample_value import window
-from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues, fold, when
-from fedjax_value.sample_value.chain import many_steps
+from fedjax_value.sample_value import damping, rates, window
+from fedjax_value.sample_value import server as server_side
+from fedjax_value.sample_value.accounts import Past, SampleValues, fold, when
 from fedjax_value.sample_value.client import ClientSide
-from fedjax_value.sample_value.lanczos import lanczos
 from fedjax_value.sample_value.window import Options, RippleState
-from fedjax_value.training.fedavg import State
+from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.local import Task
+from fedjax_value.training.server import ServerStep
 
 TAKES: set[str] = set()
 """The options of `fv.ripple` that apply."""
 
-_LANCZOS_STEPS, _SAMPLES = 4, 50
+_SUPERSEDED = 4, 50
 
 
 def replays(options: Options) -> tuple[bool, ...]:
@@ -39,8 +42,18 @@ def replays(options: Options) -> tuple[bool, ...]:
 
 
 def init(options: Options, server: State, clients: Clients, width: int, rounds: int) -> RippleState:
-    """A blank window, and nothing more."""
-    return window.empty(options, server, clients, width, rounds, vectors=0)
+    """A blank window, with room for what the optimisers need."""
+    fed = options.fed
+    trained = fed.local.model.trainable_part(server.params)
+    taken = server_side.blank(fed, server, trained)
+    vectors = options.depth * -(-trees.size(taken) // options.dimension(server))
+    state = window.empty(options, server, clients, width, rounds, vectors)
+    blank = dataclasses.replace(state.blank, taken=taken)
+    if fed.local.optimizer is not None:
+        rates.check(fed.local, server.params)
+        if blank.updates is not None:
+            blank = dataclasses.replace(blank, rates=jnp.tile(blank.gradient, (width, 1)))
+    return dataclasses.replace(state, blank=blank, window=(blank,) * options.depth)
 
 
 def step(
@@ -48,6 +61,13 @@ def step(
 ) -> RippleState:
     """Once the window is full, sweep it and settle its older half."""
     state, _ = window.admit(options, state, clients, round, server)
+    past, side = state.window[-1], options.side(state, clients, state.window[-1])
+    if state.blank.rates is not None:
+        own = options.each(Partial(rates.of_client, side), (past.tasks, past.sent), past)
+        past = dataclasses.replace(past, rates=own)
+    if state.blank.taken is not None:
+        past = dataclasses.replace(past, taken=server_side.taken(round, state.blank.taken[1]))
+    state = dataclasses.replace(state, window=(*state.window[:-1], past))
     half = functools.partial(_sweep, options, clients, (options.depth + 1) // 2)
     return when(state.window[0].live, half, state)
 
@@ -60,42 +80,73 @@ def finalize(options: Options, state: RippleState, clients: Clients) -> SampleVa
 def _sweep(options: Options, clients: Clients, count: int, state: RippleState) -> RippleState:
     """Go through the window backwards, and settle its oldest `count` rounds."""
 
-    def back(carry: tuple[Array, Accounts], item: tuple[Past, Any]) -> tuple[Array, Accounts]:
+    def back(carry: tuple[Any, ...], item: tuple[Past, Any]) -> tuple[Any, ...]:
         past, settle = item
 
-        def visit(carry: tuple[Array, Accounts]) -> tuple[Array, Accounts]:
-            later, accounts = carry
-            directions = jnp.stack([past.gradient, later])
-            work = Partial(_visit, options.side(state, clients, past), directions, settle)
-            earnings, changes = options.each(work, (past.tasks, past.sent), past)
-            later = _carried(directions, past.shares, changes)
-            return later, when(settle, lambda a: a.credit(past, earnings), accounts)
+        def visit(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            later, of_state, accounts = carry
+            side = options.side(state, clients, past)
+            directions, rest = jnp.stack([past.gradient, later]), None
+            if past.taken is not None:
+                directions, rest, of_state = _served(options.fed, side, past, directions, of_state)
+            work = Partial(_visit, side, Static(_size(options)), directions, settle)
+            earnings, changes = options.each(work, (past.tasks, past.sent, past.rates), past)
+            later = _carried(directions, past.shares, changes, rest)
+            return later, of_state, when(settle, lambda a: a.credit(past, earnings), accounts)
 
         return when(past.live, visit, carry)
 
     items = [(past, np.bool_(age < count)) for age, past in enumerate(state.window)]
-    _, accounts = fold(back, (state.blank.gradient, state.accounts), items[::-1])
+    last = state.blank.gradient, server_side.unfelt(state.server.server_state), state.accounts
+    *_, accounts = fold(back, last, items[::-1])
     rounds = (state.blank,) * count + state.window[count:]
     return dataclasses.replace(state, accounts=accounts, window=rounds)
 
 
+def _size(options: Options) -> tuple[int, int]:
+    if options.superseded:
+        return _SUPERSEDED
+    return damping.PLAIN if options.fed.local.optimizer is None else damping.SCALED
+
+
+@jax.jit
+def _served(
+    fed: FedAvg, side: ClientSide, past: Past, directions: Float[Array, "2 d"], of_state: PyTree
+) -> tuple[Float[Array, "2 d"], Float[Array, " d"], PyTree]:
+    """`server.pulled_back` for both directions. What the optimiser's state carries on is ripple."""
+    state, mean = past.taken
+    step = ServerStep(side.trainable(side.params), state, fed.server_optimizer)
+
+    def pull(direction: Array, of_state: PyTree) -> tuple[PyTree, ...]:
+        adjoint = trees.unravel(mean, direction)
+        return server_side.pulled_back(step, mean, past.shares, adjoint, of_state)
+
+    drop, ripple = pull(directions[0], server_side.unfelt(state)), pull(directions[1], of_state)
+    _, rest, of_state = jax.tree.map(jnp.add, drop, ripple)
+    return jnp.stack([trees.ravel(drop[0]), trees.ravel(ripple[0])]), trees.ravel(rest), of_state
+
+
 def _visit(
-    side: ClientSide, directions: Float[Array, "2 d"], settle: Array, item: tuple[Task, PyTree]
+    side: ClientSide,
+    size: Static,
+    directions: Float[Array, "2 d"],
+    settle: Array,
+    item: tuple[Task, PyTree, Array | None],
 ) -> tuple[Float[Array, "capacity 2"], Float[Array, " d"]]:
     """One client's part, given the round's gradient and the later ones' fold, whose sum is u.
 
     Returns its samples' drop and ripple terms if `settle`, and (J_k − I)·u.
     """
-    task, update = item[0], side.update(*item)
-    matvec, start = side.curvature(task, update, _SAMPLES), directions[0] + directions[1]
-    values, rotation, basis = lanczos(matvec, start, _LANCZOS_STEPS, task.key)
-    before, during = many_steps(values, side.local.learning_rate, side.local.steps(task.size))
-    along = matmul(matmul(directions, basis.T), rotation.T)
-    changes = matmul(matmul(jnp.vstack([during * along, before * along.sum(0)]), rotation), basis)
-    return side.final_terms(task, update, directions + changes[:2], settle), changes[2]
+    task, update, own = item[0], side.update(*item[:2]), item[2]
+    if side.local.optimizer is not None:
+        own = rates.of_client(side, (task, update)) if own is None else own
+        side = dataclasses.replace(side, local=dataclasses.replace(side.local, learning_rate=1.0))
+    felt, change = damping.through_training(side, (task, update), directions, size.value, own)
+    return side.final_terms(task, update, felt, settle), change
 
 
 @jax.jit
-def _carried(directions: Array, shares: Array, changes: Array) -> Array:
-    """J·u, with J = Σ α_k J_k."""
-    return (directions[0] + directions[1] + matmul(shares, changes)).astype(directions.dtype)
+def _carried(directions: Array, shares: Array, changes: Array, rest: Array | None) -> Array:
+    """J·u, with J = Σ α_k J_k, and the `rest` that goes past the clients."""
+    carried = directions[0] + directions[1] + matmul(shares, changes)
+    return (carried if rest is None else carried + rest).astype(directions.dtype)

@@ -22,6 +22,7 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.sample_value.accounts import Accounts, Past, SampleValues
 from fedjax_value.sample_value.client import ClientSide
+from fedjax_value.sample_value.divergence import Stability
 from fedjax_value.sample_value.held_out import DropTerm
 from fedjax_value.training.coalitions import changing_part
 from fedjax_value.training.fedavg import FedAvg, State
@@ -38,6 +39,7 @@ class RippleState:
         window: The last `depth` rounds, oldest first. Settled ones are blank.
         prices: With `prices=True`, what each client earned in the latest round: a column for its
             update of that round, and one for the ripple of its earlier updates.
+        stability: What tells whether training has diverged.
     """
 
     server: State
@@ -48,11 +50,15 @@ class RippleState:
     drop_term: DropTerm | None
     trajectories: Any
     prices: Any
+    stability: Stability | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    """The arguments of `fv.ripple`. With `in_place`, a step uses up the state it is given."""
+    """The arguments of `fv.ripple`. With `in_place`, a step uses up the state it is given.
+
+    `superseded` finishes a checkpoint by the formulas that it was begun with.
+    """
 
     fed: FedAvg
     data: tuple[PyTree, PyTree]
@@ -67,6 +73,7 @@ class Options:
     prices: bool = dataclasses.field(metadata=STATIC)
     replay: bool = dataclasses.field(default=True, metadata=STATIC)
     in_place: bool = dataclasses.field(default=False, metadata=STATIC)
+    superseded: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def side(self, state: RippleState, clients: Clients, past: Past) -> ClientSide:
         """The clients as they were in that round."""
@@ -92,20 +99,23 @@ def empty(
     )
     trained = options.fed.local.model.trainable_part(server.params)
     dimension, model = options.dimension(server), trees.num_bytes(moving)
-    updates = options.depth * width * model
+    updates = options.depth * width * (model + 4 * dimension * bool(options.fed.local.optimizer))
     needed = options.depth * model + 4 * dimension * (options.depth + vectors)
     needed += options.prices * updates
     advice = 'lower depth, rank or subspace, or use variant="sweep"'
     execution.require(needed, f"a ripple window of depth {options.depth}", advice)
     fits = updates <= execution.budget / 16 and needed + updates <= execution.budget / 2
-    keep = options.prices or (fits and not options.replay)
+    unread = options.variant == "published" or (options.replay and options.superseded)
+    keep = options.prices or (fits and not unread)
 
     cohort, zeros, gradient = _zeros(moving if keep else None, width, trained)
     zeros = frozen.hollow(trees.floats(server.params, server.params), zeros) if keep else None
     params, tasks = frozen.hollow(server.params, moving), options.fed.tasks(server, clients, cohort)
     blank = Past(params, jnp.int32(-1), cohort, tasks, jnp.zeros(width), gradient, zeros)
     accounts, window = Accounts.start(clients, 2, rounds), (blank,) * options.depth
-    return RippleState(server, accounts, window, blank, None, None, None, None)
+    loss = options.fed.local.objective.value(server.params, options.data)
+    stability = None if options.superseded else Stability.start(loss)
+    return RippleState(server, accounts, window, blank, None, None, None, None, stability)
 
 
 def admit(
@@ -129,7 +139,12 @@ def admit(
     updates = frozen.hollow(floats, trees.part_like(moving, round.updates))
     past = Past(params, round.index, round.cohort, tasks, round.shares, gradient, updates)
     kept = past if blank.updates is not None else dataclasses.replace(past, updates=None)
-    return dataclasses.replace(state, server=server, window=(*state.window[1:], kept)), past
+    state = dataclasses.replace(state, server=server, window=(*state.window[1:], kept))
+    if state.stability is not None:
+        loss = fed.local.objective.value(server.params, options.data)
+        stability = state.stability.after(loss, round.sizes, past.shares)
+        state = dataclasses.replace(state, stability=stability)
+    return state, past
 
 
 def values(state: RippleState, clients: Clients) -> SampleValues:
@@ -152,4 +167,6 @@ def _padded(round: Round, width: int) -> Round:
         return round
     stacks = round.cohort + 1, round.sent, round.sizes, round.codes
     cohort, *rest = jax.tree.map(lambda leaf: trees.pad_rows(leaf, width), stacks)
-    return Round(round.params, cohort - 1, rest[0], rest[1], round.index, rest[2])
+    return Round(
+        round.params, cohort - 1, rest[0], rest[1], round.index, rest[2], round.server_state
+    )

@@ -30,6 +30,7 @@ def train_centred(params, x, key, mask):
 
 
 STATEFUL = fv.Model(centred, train_centred, lambda params: {k: k != "mean" for k in params})
+SERVER = optax.adamw(0.1, eps=0.1, eps_root=1e-6, weight_decay=1)
 PARAMS = model(hidden=True) | {"mean": np.zeros(4, "f4"), "gain": np.float32(1)}
 
 
@@ -40,6 +41,8 @@ def loss(fed, params):
 def unrolled(fed, weights, rounds):
     """The validation loss after each round, by static loops that `jax.grad` can reverse."""
     params, losses = jax.tree.map(jnp.asarray, PARAMS), []
+    server = fed.server_optimizer
+    memory = server and server.init(params)
     for t in range(rounds):
         with jax.ensure_compile_time_eval():
             state = fv.State(None, KEY, jnp.int32(t))
@@ -53,7 +56,10 @@ def unrolled(fed, weights, rounds):
             steps = jnp.arange(fed.local.steps(size))
             models.append(jax.lax.scan(step, fed.local.start(params), steps)[0][0])
         shares = sizes / sizes.sum()
-        params = jax.tree.map(lambda *p, s=shares: jnp.tensordot(s, jnp.stack(p), 1), *models)
+        mean = jax.tree.map(lambda *p, s=shares: jnp.tensordot(s, jnp.stack(p), 1), *models)
+        if server:
+            change, memory = server.update(optax.tree.sub(params, mean), memory, params)
+        params = optax.apply_updates(params, change) if server else mean
         losses.append(loss(fed, params))
     return jnp.stack(losses)
 
@@ -62,7 +68,7 @@ def unrolled(fed, weights, rounds):
     "apply, target, options",
     [
         (network, "final", {}),
-        (network, "final", {"proximal": 1.5}),
+        (network, "final", {"proximal": 1.5, "server_optimizer": SERVER}),
         (network, "final", {"optimizer": optax.adam(0.05, eps_root=1e-6)}),
         (STATEFUL, "trajectory", {"optimizer": optax.sgd(0.1, momentum=0.9)}),
         (network, "trajectory", {"execution": fv.Execution("vmap", memory=5000)}),  # In stretches.

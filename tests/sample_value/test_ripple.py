@@ -193,7 +193,7 @@ def test_live_prices_go_on_after_a_client_leaves_and_add_up_to_its_samples_value
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.sgd(0.1, momentum=0.9)])
 def test_other_optimisers_are_refused_with_the_alternative(optimizer):
-    with pytest.raises(fv.InputError, match="exact_influence"):
+    with pytest.raises(fv.InputError, match=r'"sweep" or fv\.exact_influence'):
         run("corrected", fv.fedavg(network, optimizer=optimizer))
 
 

@@ -70,9 +70,8 @@ def test_what_would_ignore_the_server_s_optimiser_says_so():
 
     with pytest.warns(fv.ValuationWarning, match="use fv.round_game"):
         fv.simulate(ADAM, PARAMS, CLIENTS, KEY, rounds=1, value=by_hand)
-    for method in (fv.ripple_shapley, fv.exact_influence):
-        with pytest.raises(fv.InputError, match="leave out server_optimizer"):
-            method(ADAM, PARAMS, CLIENTS, VALIDATION, KEY)
+    with pytest.raises(fv.InputError, match="leave out server_optimizer"):
+        fv.ripple_shapley(ADAM, PARAMS, CLIENTS, VALIDATION, KEY)
     with pytest.raises(fv.InputError, match="not one with an optimiser"):
         fv.valued_by("or", ADAM, VALIDATION)
 
