@@ -59,12 +59,13 @@ def packed(loop: Loop, items: PyTree, wanted: Array, lanes: int) -> PyTree:
     def until_one_ends(carry: Any) -> Any:
         held, taken, turn, states, results = carry
         source = jnp.minimum(held, count - 1)
-        left = jnp.where(held < count, lengths[source] - taken, jnp.iinfo(jnp.int32).max)
-        own, span = trees.take(items, source), left.min()
+        busy, left, own = held < count, lengths[source] - taken, trees.take(items, source)
+        # Under an outer `vmap` this goes on until every stack has ended, so all may be idle.
+        span = left.min(where=busy, initial=left.max(where=busy, initial=0))
         states = jax.lax.fori_loop(
             0, span, lambda i, states: jax.vmap(loop.step)(own, taken + i, states), states
         )
-        ended = left == span
+        ended = busy & (left == span)
         places, found = jnp.where(ended, held, count), jax.vmap(loop.finish)(states)
         results = jax.tree.map(lambda r, f: r.at[places].set(f, mode="drop"), results, found)
         tickets = jnp.minimum(turn + ended.cumsum() - 1, count)

@@ -33,6 +33,14 @@ def test_packed_loops_give_their_own_results_in_the_planned_steps(width):
     assert len(steps) == width * lanes.span(LENGTHS, width) == {1: 26, 3: 27, 9: 81}[width]
 
 
+def test_stacks_that_end_at_different_times_can_be_vmapped():
+    def mapped(lengths):
+        return batched_map(counting([], 1 / 3), lengths, fv.Execution("vmap"))
+
+    stacks = np.stack([LENGTHS, 0 * LENGTHS, LENGTHS // 9])
+    assert jax.vmap(mapped)(stacks).tolist() == [mapped(stack).tolist() for stack in stacks]
+
+
 def test_skewed_cohorts_waste_few_steps_and_even_ones_get_a_lane_each():
     labels = np.arange(60_000) % 10
     for seed in range(5):
