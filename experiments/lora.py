@@ -31,7 +31,7 @@ from fedjax_value.commands.options import check_counts
 from fedjax_value.core.checks import InputError
 
 State = dict[str, torch.Tensor]
-WIDTH = 64
+WIDTH, BATCH = 64, 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,7 @@ def tuned(model: Any, start: State, rows: torch.Tensor, rate: float) -> State:
     """One client's pass over its rows, with Adam."""
     peft.set_peft_model_state_dict(model, start)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
-    for batch in rows.split(4):
+    for batch in rows.split(BATCH):
         logits = model(input_ids=batch[:, :-1]).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
         optimizer.step()

@@ -2,7 +2,7 @@
 
 from fedjax_value import models, policies
 from fedjax_value.accel.rewrite import for_cpu
-from fedjax_value.api import value_clients, value_round
+from fedjax_value.api import value_clients, value_round, value_samples
 from fedjax_value.client_value.alignment import Screen, class_alignment
 from fedjax_value.client_value.by_class import values_by_class
 from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
@@ -52,14 +52,17 @@ from fedjax_value.games.mixture import OutputGame
 from fedjax_value.games.round import RoundGame, host_game
 from fedjax_value.models.adapters import from_linen, from_nnx
 from fedjax_value.policies.payouts import payouts, payouts_in_cents
+from fedjax_value.results.attribution import Attribution
 from fedjax_value.results.client_values import ClientValues
 from fedjax_value.results.values import Values
 from fedjax_value.sample_value.accounts import SampleValues
 from fedjax_value.sample_value.chain import ripple_chain
 from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
 from fedjax_value.sample_value.influence import exact_influence
+from fedjax_value.sample_value.labels import LabelScores, label_scores
 from fedjax_value.sample_value.lanczos import top_eigenpairs
 from fedjax_value.sample_value.ripple import Ripple, ripple, ripple_shapley
+from fedjax_value.sample_value.saved_run.part import ClientPart
 from fedjax_value.sample_value.subspace import Subspace
 from fedjax_value.sample_value.window import RippleState
 from fedjax_value.training.checkpoint import Checkpoint
@@ -73,7 +76,9 @@ from fedjax_value.valuation.ledger import Ledger, moving_average
 from fedjax_value.valuation.protocol import Valuation
 
 __all__ = [
+    "Attribution",
     "Checkpoint",
+    "ClientPart",
     "ClientValues",
     "Clients",
     "Dataset",
@@ -82,6 +87,7 @@ __all__ = [
     "FedAvg",
     "Game",
     "InputError",
+    "LabelScores",
     "Ledger",
     "Model",
     "OutputGame",
@@ -126,6 +132,7 @@ __all__ = [
     "gtg_shapley",
     "host_game",
     "hvp",
+    "label_scores",
     "leave_one_out",
     "load_dataset",
     "macro_f1",
@@ -161,6 +168,7 @@ __all__ = [
     "top_eigenpairs",
     "value_clients",
     "value_round",
+    "value_samples",
     "valued_by",
     "values_by_class",
     "whole_run_shapley",

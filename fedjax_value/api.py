@@ -1,4 +1,4 @@
-"""The front doors: one call from a federation, or from a round, to a table of values."""
+"""The front doors: one call from a federation, a round or a saved run to a table of values."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from fedjax_value.core.checks import (
 )
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.ids import Id, Roster
-from fedjax_value.core.metrics import Metric, accuracy, name_of
+from fedjax_value.core.metrics import Loss, Metric, accuracy, cross_entropy, name_of
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -29,8 +29,14 @@ from fedjax_value.data.corruptions import Corrupt
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
 from fedjax_value.results.about import About
+from fedjax_value.results.attribution import Attribution
 from fedjax_value.results.client_values import ClientValues
 from fedjax_value.results.values import Values
+from fedjax_value.sample_value.saved_run import doubts, members, targets
+from fedjax_value.sample_value.saved_run.models import SavedRun
+from fedjax_value.sample_value.saved_run.part import Part, checked
+from fedjax_value.sample_value.saved_run.rule import Rule
+from fedjax_value.sample_value.saved_run.server import Server
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.outside import gather_round, matched, trimmed
@@ -213,3 +219,97 @@ def value_round(
     return Values(
         estimate, np.where(counted, given, 0), roster.ids, about, (*(listed | options).items(),)
     )
+
+
+def value_samples(
+    model: Any,
+    checkpoints: Any,
+    clients: Any,
+    validation: Any,
+    *,
+    learning_rate: Any = 0.01,
+    batch_size: int = 10,
+    local_epochs: int = 5,
+    optimizer: Any = None,
+    loss: Loss = cross_entropy,
+    cohorts: Any = None,
+    client_models: Any = None,
+    sizes: Mapping[Id, int] | None = None,
+    target: str = "final",
+    groups: Any = None,
+    explain: str = "label",
+    seed: int = 0,
+    on_round: Callable[[int], Any] | None = None,
+) -> Attribution:
+    """What did each sample do in a run of FedAvg that somebody else trained? From its checkpoints.
+
+    A value estimates `fv.exact_influence`: how much the validation loss would rise if the sample's
+    weight were 0. Arrays that are the same in all checkpoints are frozen, and held once. You are
+    warned of a checkpoint that training as described would not have led to. A run that diverged
+    gives a warning and values of NaN.
+
+    Args:
+        model: `apply(params, x)`, an `fv.Model`, a Flax module, or a `torch.nn.Module`.
+        checkpoints: The global model before the first round and after each: a list of parameters
+            or of files, or a folder of numbered files. They may hold only what is trained, but
+            under JAX the first must be whole.
+        clients: An `fv.Clients`, or a list or a dict by id of `(x, y)`. An `fv.ClientPart` may
+            take the place of a pair.
+        validation: `(x_val, y_val)`.
+        learning_rate: The clients' rate: a number, one for each round, or a function of the round.
+        batch_size: Samples in a local step.
+        local_epochs: Passes over a client's samples in each round.
+        optimizer: "sgd", which None means too, "momentum" (0.9), "adam" or "adamw"; or one of
+            Optax's, as in `fv.fedavg`. It is taken to start afresh in each round.
+        loss: `loss(outputs, y)`, in JAX, for training and for validation.
+        cohorts: For each round, the ids of those who trained. By default they are those whose
+            models were saved, or else everybody.
+        client_models: For each round, None or a dict by id of the models that were sent back.
+        sizes: By id, the numbers of samples of clients whose samples you do not have. The
+            validation set stands in for those, so that a client can value its own by itself.
+        target: "final" is the last checkpoint's loss, and "trajectory" its sum over the rounds.
+        groups: Validation rows whose loss to explain too, in `by_group`: "classes"; a name for
+            each row; or a dict of rows or masks by name, such as `{"that one": [7]}`.
+        explain: What the groups' loss is taken on: the true "label", or the last checkpoint's
+            "prediction", to find what caused a mistake.
+        seed: For the order in which samples are gone through.
+        on_round: Called with each round's number once it is valued. The last round comes first.
+
+    >>> import numpy as np, fedjax_value as fv
+    >>> x, y = np.tile(np.eye(2), (3, 1)), np.array([0, 1, 0, 1, 1, 1])  # Row 4's label is wrong.
+    >>> saved = [np.zeros((2, 2)), np.array([[1, -1], [-3, 3]]) / 12]
+    >>> clients, rule = [(x[:3], y[:3]), (x[3:], y[3:])], {"learning_rate": 1, "local_epochs": 1}
+    >>> found = fv.value_samples(lambda w, x: x @ w, saved, clients, (x[:2], y[:2]), **rule)
+    >>> np.sign(found.values).tolist()
+    [1.0, 1.0, 1.0, 1.0, -1.0, 1.0]
+    """
+    check_choice("target", target, ("final", "trajectory"))
+    rule = Rule.of(learning_rate, batch_size, local_epochs, optimizer)
+    run = SavedRun.of(model, checkpoints, loss)
+    held = Part(run.learner, rule, checked("the validation set", run.learner, validation, 1))
+    rows = targets.groups_of(groups, held.data[1], explain, loss)
+    parts = members.parts_of(clients, run.learner, rule)
+    sizes = members.sizes_of(parts, sizes)
+    rounds = members.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
+    server = Server(run, parts, sizes, held, *rounds, check_count("seed", seed, 0))
+
+    first, last, failure = doubts.course(run, held)
+    told = targets.relabelled(held, run) if explain == "prediction" and not failure else held
+    wanted = [(held, np.arange(held.size)), *((told, own) for own in rows.values())]
+    own = np.array([sizes[name] for name in parts])
+    values, losses, said = np.full((own.sum(), len(wanted)), np.nan), np.full(own.sum(), np.nan), []
+    if not failure:
+        found, said = server.sweep(wanted, target == "trajectory", on_round or (lambda _: None))
+        if np.isfinite(found).all():
+            values, losses = found, server.losses()
+        else:
+            failure = doubts.UNSTABLE
+    said = [failure] if failure else said + doubts.of_course(first, last)
+    for doubt in said:
+        warnings.warn(doubt, ValuationWarning, stacklevel=2)
+
+    about = About("loss", held.size, first, joint=last, failed_checks=tuple(said))
+    data = tuple(part.data if isinstance(part, Part) else None for part in parts.values())
+    settings = {"rounds": run.rounds, **rule.settings(), "target": target, "explain": explain}
+    by_group, shown = dict(zip(rows, values.T[1:], strict=True)), (rows, told.data, data, settings)
+    return Attribution(values[:, 0], by_group, losses, (*parts,), own, bool(failure), about, *shown)

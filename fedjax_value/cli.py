@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from fedjax_value.commands import console, duo, report, ripple, score, value
+from fedjax_value.commands import console, duo, report, ripple, samples, score, value
 from fedjax_value.core import stopping
 from fedjax_value.core.checks import InputError
 from fedjax_value.results.folder import SAVED, Finished
@@ -19,6 +19,7 @@ COMMANDS: dict[str, tuple[type, Callable[[Any], None]]] = {
     "duo": (duo.Duo, duo.main),
     "ripple": (ripple.Ripple, ripple.main),
     "score": (score.Score, score.main),
+    "samples": (samples.Samples, samples.main),
     "report": (report.Rebuild, report.main),
 }
 
@@ -29,7 +30,7 @@ def main(args: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help"):
         console.say("usage: fedjax-value COMMAND [--help] [FLAGS]\n")
         for name, (options, _) in COMMANDS.items():
-            console.say(f"  {name:8}{options.__doc__}")
+            console.say(f"  {name:9}{options.__doc__}")
     elif name in COMMANDS:
         launch(*COMMANDS[name], flags, f"fedjax-value {name}")
     else:

@@ -1,4 +1,4 @@
-"""A `torch.nn.Module` as a function of a state dict. This is the only code that runs PyTorch."""
+"""A `torch.nn.Module` as a function of a state dict."""
 
 import contextlib
 import inspect
@@ -64,8 +64,8 @@ class Network:
 
     def __call__(self, params: Arrays, x: PyTree) -> np.ndarray:
         """The logits or predictions."""
-        with torch.no_grad(), self._evaluating():
-            return trees.as_numpy(self._forward(self._tensors(params), x))
+        with torch.no_grad(), self.evaluating():
+            return trees.as_numpy(self.forward(self.tensors(params), x))
 
     def leads(
         self, params: Arrays, x: PyTree, y: np.ndarray, rivals: np.ndarray | int
@@ -74,15 +74,15 @@ class Network:
 
         `y` has a label for each row of logits. A number for `rivals` asks for the model's own.
         """
-        with torch.no_grad(), self._evaluating():
-            logits = self._forward(self._tensors(params), x).flatten(0, -2)
+        with torch.no_grad(), self.evaluating():
+            logits = self.forward(self.tensors(params), x).flatten(0, -2)
             step = max(_CPU_BLOCK // logits.shape[1], 1) if logits.is_cpu else len(logits)
-            label = _tensor(np.maximum(y, 0).astype(np.int64).reshape(-1, 1)).to(logits.device)
+            label = as_tensor(np.maximum(y, 0).astype(np.int64).reshape(-1, 1)).to(logits.device)
             blocks = logits.split(step), label.split(step)
             if isinstance(rivals, int):
                 top = torch.cat([_rivals(z, own, rivals) for z, own in zip(*blocks, strict=True)])
             else:
-                top = _tensor(rivals.reshape(y.size, rivals.shape[-1])).to(logits.device)
+                top = as_tensor(rivals.reshape(y.size, rivals.shape[-1])).to(logits.device)
             named = torch.cat([label, top], 1).split(step)
             parts = zip(*map(_columns, blocks[0], named), strict=True)
             columns, loses = (trees.as_numpy(torch.cat(part)) for part in parts)
@@ -93,20 +93,20 @@ class Network:
         self, params: Arrays, keys: Collection[str], x: PyTree, slope: Callable[[np.ndarray], Any]
     ) -> Arrays:
         """The gradient in `keys` of a function whose slope in the outputs is `slope(outputs)`."""
-        tensors = self._tensors(params)
+        tensors = self.tensors(params)
         used = {name: key for name, key in self._keys(params).items() if key in keys}
         free = {n: tensors[n].requires_grad_() for n in used if tensors[n].is_floating_point()}
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.module.modules())
-        kernels = (
-            torch.backends.cudnn.flags(enabled=False) if recurrent else contextlib.nullcontext()
-        )
-        with torch.enable_grad(), self._evaluating(), _PlainBatchNorm(), kernels:
-            outputs = self._forward(tensors, x)
-            pulled = _tensor(slope(trees.as_numpy(outputs))).to(outputs)
+        with torch.enable_grad(), self.evaluating(), _PlainBatchNorm(), self.plain_kernels():
+            outputs = self.forward(tensors, x)
+            pulled = as_tensor(slope(trees.as_numpy(outputs))).to(outputs)
             found = torch.autograd.grad(outputs, [*free.values()], pulled, materialize_grads=True)
         gradient = {used[name]: trees.as_numpy(g) for name, g in zip(free, found, strict=True)}
         return {key: gradient.get(key, np.zeros_like(params[key])).astype("f4") for key in keys}
+
+    def plain_kernels(self) -> contextlib.AbstractContextManager:
+        """cuDNN's recurrent layers have no backward pass in eval mode, so it is off for them."""
+        recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.module.modules())
+        return torch.backends.cudnn.flags(enabled=False) if recurrent else contextlib.nullcontext()
 
     def _name(self, key: str, array: Any = None) -> str:
         if (name := self._names.get(key, self._names.get(names.plain(key)))) is None:
@@ -119,11 +119,11 @@ class Network:
         """By the module's names, the key that gives each tensor."""
         return {self._name(key): key for key in sorted(params)}
 
-    def _tensors(self, params: Arrays) -> dict[str, torch.Tensor]:
+    def tensors(self, params: Arrays) -> dict[str, torch.Tensor]:
         """A frozen array is the same object in every call, and goes to the device only once."""
         for name, key in self._keys(params).items():
             if name not in self._held or self._held[name][0] is not params[key]:
-                self._held[name] = params[key], _tensor(params[key]).to(self._own[name])
+                self._held[name] = params[key], as_tensor(params[key]).to(self._own[name])
         tensors = self._own | {name: self._held[name][1] for name in self._keys(params)}
         # Some layers write to their buffers even in eval mode.
         return {
@@ -131,7 +131,8 @@ class Network:
             for name, tensor in tensors.items()
         }
 
-    def _forward(self, tensors: dict[str, torch.Tensor], x: PyTree) -> torch.Tensor:
+    def forward(self, tensors: dict[str, torch.Tensor], x: PyTree) -> torch.Tensor:
+        """The logits or predictions, in the modes that the layers are in."""
         inputs = jax.tree.map(self._input, x)
         spread = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
         try:
@@ -141,12 +142,12 @@ class Network:
         return logits_of(torch.func.functional_call(self.module, tensors, *spread))
 
     def _input(self, leaf: np.ndarray) -> torch.Tensor:
-        tensor, like = _tensor(np.array(leaf)), self._like
+        tensor, like = as_tensor(np.array(leaf)), self._like
         assert like is not None
         return tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device)
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         """Sets the flags alone: some adapters' `eval()` merges them into their base's weights."""
         modes = {part: part.training for part in self.module.modules()}
         try:
@@ -194,7 +195,8 @@ def _columns(logits: torch.Tensor, named: torch.Tensor) -> tuple[torch.Tensor, t
     return columns, tied & (logits.argmax(1) != named[:, 0]) if tied.any() else tied
 
 
-def _tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: Any) -> torch.Tensor:
+    """A NumPy array as a tensor on the CPU. A writable one is not copied."""
     array = np.require(array, requirements="W")
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

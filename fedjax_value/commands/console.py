@@ -13,6 +13,7 @@ from rich.text import Text
 
 from fedjax_value.core.checks import ValuationWarning
 from fedjax_value.core.metrics import METRICS
+from fedjax_value.results.about import About
 from fedjax_value.results.progress import progress_bar as progress_bar
 from fedjax_value.results.progress import say as say
 
@@ -77,6 +78,12 @@ def show_best_and_worst(values: pd.DataFrame, title: str, each: int = 5, **more:
     if len(table) <= 2 * each:
         return show_table(table, title)
     show_table(pd.concat([table.head(each), table.tail(each)]), title, gap_after=each)
+
+
+def show_agreement(about: About) -> None:
+    """Say how far another seed agrees with the samples' values, if that is known."""
+    if about.agreement is not None:
+        say("warning: " * about.too_noisy + about.agreement_in_words, error=about.too_noisy)
 
 
 def show_test_scores(notes: dict[str, float]) -> dict[str, float]:

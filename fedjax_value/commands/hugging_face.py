@@ -1,10 +1,12 @@
-"""A model from the Hugging Face hub or a folder, and validation text for it."""
+"""A model from the Hugging Face hub or a folder, and text for it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedjax_value.commands import console
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.files import first_line, reading
 
@@ -44,6 +46,38 @@ def model(name: str, start: Path) -> Any:
 
 def next_tokens(name: str, module: Any, path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The text's tokens in rows, each with the next one as its label."""
+    text, tokenizer, width = _opened(name, module, path)
+    ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
+    if len(ids) < 2:
+        raise InputError(f"{path} holds fewer than two tokens")
+    # A causal model never looks ahead, so padding at the end needs no mask.
+    x, y = (
+        np.pad(part, (0, -len(part) % width), constant_values=fill).reshape(-1, width)
+        for part, fill in ((ids[:-1], ids[0]), (ids[1:], -100))
+    )
+    return {"input_ids": x}, y
+
+
+def lines(name: str, module: Any, path: Path) -> tuple[Any, Callable[[Any], str]]:
+    """`(x, y)` with a row for each line that is not blank, and what puts a row back into words."""
+    text, tokenizer, width = _opened(name, module, path)
+    if not (examples := [line for line in text.split("\n") if line.strip()]):
+        raise InputError(f"{path} holds no text")
+    rows = tokenizer(examples, verbose=False)["input_ids"]
+    if cut := sum(len(row) > width + 1 for row in rows):
+        console.say(f"warning: {path}: {cut} lines are cut to {width + 1} tokens", error=True)
+    ids = np.full((len(rows), min(max(2, *map(len, rows)), width + 1)), -100, np.int64)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row)] = row[: len(padded)]
+    x = {"input_ids": ids.clip(0), "attention_mask": (ids >= 0).astype(np.int64)}
+    y = np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
+    if ids.shape[1] > width:  # The last token is a label, and is only cut from what is shown.
+        x, y = {key: array[:, :width] for key, array in x.items()}, y[:, :width]
+    return (x, y), lambda x: tokenizer.decode(x["input_ids"][x["attention_mask"] > 0])
+
+
+def _opened(name: str, module: Any, path: Path) -> tuple[str, Any, int]:
+    """The file's text, the tokenizer, and the most tokens in a row."""
     import transformers
 
     if not module.can_generate() or module.config.is_encoder_decoder:
@@ -52,13 +86,4 @@ def next_tokens(name: str, module: Any, path: Path) -> tuple[dict[str, np.ndarra
         text = path.read_text(encoding="utf-8-sig")
     with reading(f"the tokenizer of {name}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
-    if len(ids) < 2:
-        raise InputError(f"{path} holds fewer than two tokens")
-    width = min(CONTEXT, getattr(module.config, "max_position_embeddings", CONTEXT))
-    # A causal model never looks ahead, so padding at the end needs no mask.
-    x, y = (
-        np.pad(part, (0, -len(part) % width), constant_values=fill).reshape(-1, width)
-        for part, fill in ((ids[:-1], ids[0]), (ids[1:], -100))
-    )
-    return {"input_ids": x}, y
+    return text, tokenizer, min(CONTEXT, getattr(module.config, "max_position_embeddings", CONTEXT))

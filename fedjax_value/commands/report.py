@@ -17,7 +17,7 @@ class Rebuild:
     """Write a run's report.html again, from the files in its folder."""
 
     run: tyro.conf.Positional[Path]
-    """The folder of a run of value, duo, ripple or score."""
+    """The folder of a run of value, duo, ripple, score or samples."""
 
 
 def main(options: Rebuild) -> None:

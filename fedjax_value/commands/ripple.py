@@ -2,18 +2,20 @@
 
 import dataclasses
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedjax_value.commands import console, flipped
+from fedjax_value.commands import console, flipped, label_checks
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.federation import Federation, natural_users
 from fedjax_value.commands.options import Resuming, Scoring, with_preset
-from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.checks import InputError, ValuationWarning, check_choice
 from fedjax_value.core.round import Estimate
+from fedjax_value.data.tables.folds import FEWEST_UNFOLDED
 from fedjax_value.results import folder, plots, sample_plots, scores, tables
 from fedjax_value.sample_value.accounts import SampleValues
 from fedjax_value.sample_value.divergence import DIVERGED
@@ -26,13 +28,13 @@ from fedjax_value.valuation.ledger import Ledger
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ripple(Budget, Scoring, Resuming, flipped.Flipped):
-    """Train on partly flipped labels, value every sample, and show which helped and which hurt."""
+    """Train on partly flipped labels, find those, and show which samples helped and which hurt."""
 
     flip: float | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
     """The share of the training labels that are changed to a random other class: 0.1, or none if
     the data set has its own clients."""
     variant: str = "corrected"
-    """corrected (finds most bad labels), sweep (fastest, nearest to retraining) or published."""
+    """corrected, sweep (fastest, nearest to retraining) or published."""
     validation: str = "shared"
     """For published: shared, or local for validation rows in each client's own mix of labels."""
 
@@ -67,21 +69,31 @@ def main(given: Ripple) -> None:
         f"variant {options.variant}, seed {options.seed}"
     )
     with folder.resumable("ripple", options, dataset) as (out, figures, checkpoint):
-        found = _train(options, fed, federation, checkpoint)
+        start = fed.local.objective, federation.params, federation.clients
+        watcher = label_checks.Watcher(*start, options.rounds or 1, Path(checkpoint.path))
+        found = _train(options, fed, federation, checkpoint, watcher)
         _report_clients(options, federation, found, out)
         figures |= console.show_test_scores(found.history[-1].notes)
-        doubts = (DIVERGED,) * found.diverged
-        dataclasses.replace(federation.about(found.params), failed_checks=doubts).write(out)
-        figures |= _report_samples(options, federation, found, corrupted, out)
+        samples = _report_samples(options, federation, found, corrupted, out)
+        doubts, agreement = (DIVERGED,) * found.diverged, _agreement(options, federation, found)
+        about = federation.about(found.params)
+        about = dataclasses.replace(about, failed_checks=doubts, agreement=agreement)
+        console.show_agreement(about)
+        about.write(out)
+        if not found.diverged and not (labels := watcher.scores(found.params)).diverged:
+            figures |= label_checks.write(labels, samples, dataset, out)
 
 
-def _train(options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint) -> SampleValues:
+def _train(
+    options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint, watcher: label_checks.Watcher
+) -> SampleValues:
     # The last step of the bar is the settling of the rounds that are still in the window.
     began, steps = time.perf_counter(), (options.rounds + 1, checkpoint.step)
     with console.brief_warnings(), console.progress_bar("step", *steps) as advance:
 
         def on_round(report: Report) -> dict[str, float]:
             nonlocal began
+            watcher.see(int(report.state.round), report.state.params)
             tested = f.test_scores(report.state.params)
             last = int(report.state.round) == options.rounds
             advance(
@@ -92,24 +104,31 @@ def _train(options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint) -> 
             seconds, began = time.perf_counter() - began, time.perf_counter()
             return tested | {"seconds": seconds}  # With the valuation's time.
 
-        found = ripple_shapley(
-            fed,
-            f.params,
-            f.clients,
-            f.validation,
-            f.key,
-            rounds=options.rounds,
-            depth=options.depth,
-            rank=options.rank,
-            subspace=options.subspace,
-            variant=options.variant,
-            validation=options.validation,
-            on_round=on_round,
-            checkpoint=checkpoint,
-        )
+        found = _valued(options, fed, f, on_round=on_round, checkpoint=checkpoint)
         found.values.block_until_ready()
         advance("done")
     return found
+
+
+def _valued(options: Any, fed: FedAvg, f: Federation, **hooks: Any) -> SampleValues:
+    names = "rounds", "depth", "rank", "subspace", "variant", "validation"
+    settings = {name: getattr(options, name) for name in names}
+    return ripple_shapley(fed, f.params, f.clients, f.validation, f.key, **settings, **hooks)
+
+
+def _agreement(options: Any, f: Federation, found: SampleValues) -> float | None:
+    """For a small table: Spearman's correlation with a run of another seed, on the same labels."""
+    if found.diverged or f.dataset.x_train.ndim > 2 or len(f.rows) >= FEWEST_UNFOLDED:
+        return None
+    console.say("Training once more with another seed, to see whether the rows' ranks hold")
+    fed, other, _ = flipped.build(
+        options, f.dataset, (options.seed + 1) % 2**32, **options.scoring()
+    )
+    places = pd.Index(f.rows).get_indexer(pd.Index(other.rows))
+    clients = dataclasses.replace(other.clients, y=f.clients.y[places])
+    with warnings.catch_warnings(action="ignore", category=ValuationWarning):
+        again = _valued(options, fed, dataclasses.replace(other, clients=clients))
+    return float(np.nan_to_num(scores.spearman(np.asarray(found.values)[places], again.values)))
 
 
 def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Path) -> None:
@@ -137,7 +156,7 @@ def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Pa
 
 def _report_samples(
     options: Ripple, f: Federation, found: SampleValues, corrupted: np.ndarray, out: Path
-) -> dict[str, float]:
+) -> pd.DataFrame:
     data = f.dataset
     samples = pd.DataFrame(
         {
@@ -152,6 +171,8 @@ def _report_samples(
     )
     origins = {name: places[f.rows] for name, places in (data.origins or {}).items()}
     tables.write(samples := samples.assign(**origins), out / "samples.csv")
+    if found.diverged:
+        return samples
     subtitle = f"Ripple Shapley ({options.variant}) on {data.name}"
     sample_plots.distribution(samples, out / "samples.png", subtitle)
     if data.x_train.ndim == 4:
@@ -171,9 +192,4 @@ def _report_samples(
         corrupted=lambda table: table["corrupted"].map({0: "no", 1: "yes"}),
     )
     console.show_table(ends, "Most and least helpful samples", gap_after=5)
-    if corrupted.all() or not corrupted.any():
-        return {}
-    sample_plots.detection(samples, out / "detection.png", subtitle)
-    auc = scores.auc(samples["value"], corrupted)
-    console.say(f"AUC of clean against flipped labels: {auc:.3f}")
-    return {"auc": auc}
+    return samples

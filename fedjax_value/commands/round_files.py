@@ -53,8 +53,8 @@ def find(
     if rounds is None or start or clients:
         raise InputError("pass either --global-model and --clients, or --rounds")
     found = []
-    for folder in filter(Path.is_dir, _listed(rounds)):
-        inside = {path.name.lower(): path for path in _listed(folder)}
+    for folder in filter(Path.is_dir, listed(rounds)):
+        inside = {path.name.lower(): path for path in listed(folder)}
         starts = [inside[name] for suffix in SUFFIXES if (name := f"global{suffix}") in inside]
         # The same model may be there in PyTorch's form too.
         starts = [start for start in starts if start.suffix.lower() not in PYTORCH] or starts
@@ -119,9 +119,9 @@ def _round(
     if sizes is None:
         raise InputError(f"the clients in {folder} have no sizes: pass --sizes")
     table, clients, others = read_table(sizes, ("client", "samples"), reading), {}, {}
-    listed, counts = table.text("client").tolist(), table.counts("samples")
-    known = {client.casefold() for client in listed}
-    for path in _listed(folder):
+    names, counts = table.text("client").tolist(), table.counts("samples")
+    known = {client.casefold() for client in names}
+    for path in listed(folder):
         client = composed(path.name if path.is_dir() else path.stem)
         if path.samefile(start) or path.samefile(sizes):
             continue
@@ -138,22 +138,22 @@ def _round(
     if not clients:
         raise InputError(f"{folder} holds no model: no folder, and no {', '.join(SUFFIXES)} file")
     exact, loose = {}, {}
-    for row, client in enumerate(listed):
+    for row, client in enumerate(names):
         if exact.setdefault(client, row) != row:
             raise table.refuse("client", row, "is listed twice")
         loose.setdefault(client.casefold(), []).append(row)
 
     def size(client: str) -> int:
         rows = [exact[client]] if client in exact else loose.get(client.casefold(), [])
-        if len(rows) != 1 or (client not in exact and listed[rows[0]] in clients):
+        if len(rows) != 1 or (client not in exact and names[rows[0]] in clients):
             raise InputError(f"{sizes} has no row for the client {client!r} of {clients[client]}")
         return int(counts[rows[0]])
 
     found = {client: size(client) for client in clients}
-    return RoundFiles(name, start, clients, found, tuple(listed))
+    return RoundFiles(name, start, clients, found, tuple(names))
 
 
-def _listed(folder: Path) -> list[Path]:
+def listed(folder: Path) -> list[Path]:
     """What is not hidden, with numbers in names taken by value: round_2 comes before round_10."""
     if not folder.is_dir():
         raise InputError(f"no such folder: {folder}")

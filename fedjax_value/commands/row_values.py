@@ -11,15 +11,18 @@ from fedjax_value.commands import console
 from fedjax_value.commands.learners import Pooled
 from fedjax_value.data.tables import folds
 from fedjax_value.data.tables.rows import ORIGINS, Rows
-from fedjax_value.results import tables
+from fedjax_value.results import scores, tables
+from fedjax_value.results.about import About
 
 _SHOWN = 5
+# The folds are drawn anew until another seed would agree this well, or for so many rows in all.
+_ENOUGH_AGREEMENT, _MOST_DRAWS, _MOST_ROWS = 0.9, 128, 100_000
 
 
-def write(options: Any, rows: Rows, out: Path) -> str:
-    """Write `rows.csv`, and return what its values are, in words."""
+def write(options: Any, rows: Rows, out: Path) -> dict[str, Any]:
+    """Write `rows.csv`, and return what `About` has to say of it."""
     own = rows.take(np.flatnonzero(~rows.held))
-    values, losses = measured(options, rows, own)
+    (values, agreement), losses = valued(rows, own, options.seed), held_out_losses(options, own)
     table = own.origins.assign(label=own.labels, value=values, loss=losses, left_out="")
     gone = rows.left_out[rows.left_out["client"] != ""]
     gone = gone[ORIGINS].assign(value=0.0, left_out=gone["why"].to_numpy())
@@ -34,31 +37,44 @@ def write(options: Any, rows: Rows, out: Path) -> str:
         if rows.regression
         else "probability of the right class would fall"
     )
-    return f"To first order, how much {model} model's mean validation {change} without it"
+    words = f"To first order, how much {model} model's mean validation {change} without it"
+    console.show_agreement(About("", agreement=agreement))
+    return {"row_values": words, "agreement": agreement}
 
 
-def measured(options: Any, rows: Rows, own: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """For the clients' `own` rows: their values, and their losses under models that lack them.
+def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
+    """The values of the clients' `own` rows, and how well another seed would agree with them.
 
-    Both are means over the folds and the repeats. The user's validation rows, if there are any,
-    are what the values are taken on. Trees have no gradient, and a network's exact influence did
-    not find wrong labels, so the values are always the linear model's.
+    They are taken on the user's validation rows, where no seed matters, or else are means over
+    many draws of the folds. Trees have no gradient, and a network's exact influence did not find
+    wrong labels, so the values are always the linear model's.
     """
-    values, uses, losses = np.zeros((3, len(own.y)))
-    everybody = np.ones((1, len(rows.clients)), bool)
+    if rows.held.any():
+        return Pooled("linear", rows, folds.split(rows, seed)[0][0]).row_values(), None
+    values, uses, agreement = *np.zeros((2, 2, len(own.y))), 0.0
+    for draw in range(2 * max(min(_MOST_DRAWS, _MOST_ROWS // len(own.y)) // 2, 1)):
+        for fold in folds.crossed(own, seed, draw):
+            values[draw % 2, fold.training] += Pooled("linear", own, fold).row_values()
+            uses[draw % 2, fold.training] += 1
+        if draw % 2:
+            # Spearman and Brown's formula goes from the halves' agreement to that of two wholes.
+            halves = max(np.nan_to_num(scores.spearman(*values / np.maximum(uses, 1))), 0)
+            agreement = float(2 * halves / (1 + halves))
+            if agreement >= _ENOUGH_AGREEMENT and (draw > 4 or not folds.is_small(own)):
+                break
+    return values.sum(0) / np.maximum(uses.sum(0), 1), agreement
+
+
+def held_out_losses(options: Any, own: Rows) -> np.ndarray:
+    """Each row's loss under the models that lack it, as a mean over the repeats."""
+    losses, everybody = np.zeros(len(own.y)), np.ones((1, len(own.clients)), bool)
     for repeat in range(options.repeats):
         for fold in folds.crossed(own, options.seed, repeat):
             learner = options.learner_for(own, fold, options.seed)
             (found,), y = learner(everybody), own.y[fold.validation]
-            if rows.regression:
+            if own.regression:
                 losses[fold.validation] += (found - y) ** 2
             else:
                 right = found[np.arange(len(y)), y]
                 losses[fold.validation] -= np.log(np.maximum(right, LEAST_PROBABILITY))
-            if not rows.held.any():
-                values[fold.training] += Pooled("linear", own, fold).row_values()
-                uses[fold.training] += 1
-    if rows.held.any():
-        (fold,), _ = folds.split(rows, options.seed)
-        values = Pooled("linear", rows, fold).row_values()
-    return values / np.maximum(uses, 1), losses / options.repeats
+    return losses / options.repeats

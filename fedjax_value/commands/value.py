@@ -87,7 +87,7 @@ def main(options: Value) -> None:
         with console.brief_warnings():
             result = ClientValues.of(_study(options, rows, checkpoint))
             if options.rows:
-                about["row_values"] = row_values.write(options, rows, out)
+                about |= row_values.write(options, rows, out)
         consortium.write(rows, out)
         doubts = *result.about.failed_checks, *rows.doubts
         if shared := (rows.left_out["why"] == duplicates.SHARED).sum():

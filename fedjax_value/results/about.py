@@ -7,6 +7,8 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.core.storage import read_json, write_json
 
+_LEAST_AGREEMENT = 0.8
+
 
 @dataclasses.dataclass(frozen=True)
 class About:
@@ -28,6 +30,7 @@ class About:
         validation_is: How the validation rows were chosen, in words.
         notes: What was made of the data. They may name clients, so only the report shows them.
         row_values: What a value in `rows.csv` is, in words.
+        agreement: Spearman's correlation of the samples' values with those of another seed.
     """
 
     metric: str
@@ -45,6 +48,21 @@ class About:
     validation_is: str = ""
     notes: tuple[str, ...] = ()
     row_values: str = ""
+    agreement: float | None = None
+
+    @property
+    def too_noisy(self) -> bool:
+        """Whether another seed ranks the samples too differently for the ranking to be of use."""
+        return self.agreement is not None and not self.agreement >= _LEAST_AGREEMENT
+
+    @property
+    def agreement_in_words(self) -> str:
+        """A sentence on `agreement`."""
+        found = (
+            f"With another seed, the rows' ranks by value agree at {self.agreement:.2f} (Spearman)."
+        )
+        noisy = f" That is under {_LEAST_AGREEMENT}, so this ranking is too noisy to use."
+        return found + noisy * self.too_noisy
 
     @property
     def title(self) -> str:

@@ -19,14 +19,15 @@ from fedjax_value.client_value.whole_run import verdicts
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.tables import duplicates
 from fedjax_value.data.tables.reading import Reading
-from fedjax_value.results import plots, tables
+from fedjax_value.results import plots, scores, tables
 from fedjax_value.results.about import About
+from fedjax_value.sample_value.divergence import DIVERGED
 from fedjax_value.valuation.methods import METHODS, QUESTIONS, Method
 
 STATEMENTS = "statements"
 """The subfolder with a page for each client."""
 
-_PICTURES = ("accuracy", "partition", "images", "samples")
+_PICTURES = ("accuracy", "partition", "images", "samples", "suspects", "detection")
 _ENDS = 10
 _OWN_METHOD = "These values come from a function of the user's own."
 _WHOLE_RUN_COLUMNS = "stderr share share_low share_high best_rank worst_rank alone gain".split()  # noqa: SIM905
@@ -37,9 +38,11 @@ _READING = dataclasses.asdict(Reading())
 
 def write(run: Path, record: dict[str, Any]) -> Path:
     """Build the pages from the tables and plots in `run`. `record` is its `run.json`."""
+    if record["command"] == "samples":
+        return _write_samples(run, record)
     if not (run / "values.csv").is_file():
         raise InputError(
-            f"{run} has no values.csv: a report is for a run of value, duo, ripple or score"
+            f"{run} has no values.csv: a report is for value, duo, ripple, score or samples"
         )
     config = record["config"]
     method = np.ravel(config.get("method", "whole-run"))[0]
@@ -63,13 +66,7 @@ def write(run: Path, record: dict[str, Any]) -> Path:
         "rounds": len(rounds) or config.get("rounds"),
         "paid": "amount" in clients,
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "pages"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        lstrip_blocks=True,
-        trim_blocks=True,
-    )
+    pages = _pages()
     page = pages.get_template("report.html.jinja").render(
         facts,
         last=rounds.iloc[-1].dropna().to_dict() if len(rounds) else {},
@@ -86,7 +83,8 @@ def write(run: Path, record: dict[str, Any]) -> Path:
         rows=_rows(run),
         copies=_copies(left_out) if (run / "left_out.csv").is_file() else None,
         pictures=_pictures(run, history, rounds, clients, about),
-        samples=_samples(run, about),
+        samples={} if DIVERGED in about.failed_checks else _samples(run, about),
+        labels=_labels(run, about),
     )
     (path := run / "report.html").write_text(page, encoding="utf-8")
     if method == "whole-run":
@@ -97,6 +95,39 @@ def write(run: Path, record: dict[str, Any]) -> Path:
             # The number keeps apart names that differ only in what a file name cannot hold.
             name = re.sub(r"\W+", "-", client["client"])[:40].strip("-")
             (run / STATEMENTS / f"{position:03}-{name}.html").write_text(page, encoding="utf-8")
+    return path
+
+
+def _pages() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        lstrip_blocks=True,
+        trim_blocks=True,
+    )
+
+
+def _write_samples(run: Path, record: dict[str, Any]) -> Path:
+    """The page of `fv.value_samples`."""
+    words = ["name", "label", "text"]
+    causes = tables.read(run / "causes.csv", text=words).to_dict("records")
+    groups = tables.read(run / "groups.csv", "group", "rows", text=words).to_dict("records")
+    clients = tables.read(run / "values.csv", "client", "samples")
+    picture = run / "causes.png"
+    page = (
+        _pages()
+        .get_template("samples.html.jinja")
+        .render(
+            record=record,
+            about=About.read(run, "loss"),
+            groups=[g | {"top": [c for c in causes if c["group"] == g["group"]]} for g in groups],
+            clients=clients.sort_values("total", ascending=False).to_dict("records"),
+            picture=picture.is_file() and _inline(picture.read_bytes()),
+            settings={k: v for k, v in record["config"].items() if _is_listed(k, v)},
+        )
+    )
+    (path := run / "report.html").write_text(page, encoding="utf-8")
     return path
 
 
@@ -199,6 +230,28 @@ def _samples(run: Path, about: About) -> dict[str, Any]:
     table["label"] = [names.get(label, label) for label in table["label"]]
     ends = {"Most": table.nlargest(_ENDS, "value"), "Least": table.nsmallest(_ENDS, "value")}
     return {name: end.to_dict("records") for name, end in ends.items()}
+
+
+def _labels(run: Path, about: About) -> dict[str, Any]:
+    """The labels that are worth checking, and how well each score finds any flipped ones."""
+    if not (run / "labels.csv").is_file():
+        return {}
+    table = tables.read(
+        run / "labels.csv", "sample", "label", "suggested", "score", "loss", "check"
+    )
+    samples, names = tables.read(run / "samples.csv"), dict(enumerate(about.class_names))
+    bad, check = samples["corrupted"] == 1, table["check"] == 1
+    worst = table.assign(corrupted=bad)[check].nsmallest(2 * _ENDS, "score")
+    for column in ("label", "suggested"):
+        worst[column] = [names.get(label, label) for label in worst[column]]
+    return {
+        "count": check.sum(),
+        "of": len(table),
+        "flipped": bad.sum(),
+        "caught": (bad & check).sum(),
+        "worst": worst.to_dict("records"),
+        "aucs": scores.of_detectors(table.assign(value=samples["value"]), bad),
+    }
 
 
 def _drawn(plot: Any, *data: Any) -> str:

@@ -13,6 +13,16 @@ def auc(values: Any, bad: Any) -> float:
     return float((_ranks(values)[~bad].sum() - good * (good + 1) / 2) / pairs) if pairs else np.nan
 
 
+def of_detectors(samples: pd.DataFrame, bad: Any) -> dict[str, float]:
+    """The AUC of the columns `score`, `loss` and `value`, by title. Empty without both kinds."""
+    orders = {
+        "label score": samples["score"],
+        "own loss": -samples["loss"],
+        "Ripple's value": samples["value"],
+    }
+    return {name: auc(order, bad) for name, order in orders.items() if 0 < np.mean(bad) < 1}
+
+
 def spearman(values: Any, reference: Any) -> float:
     """The correlation of the ranks. NaN if either side is constant."""
     first, second = (ranks - ranks.mean() for ranks in map(_ranks, (values, reference)))

@@ -1,5 +1,6 @@
 """Whole commands on a table with its own clients: stopped, resumed and compared."""
 
+import json
 import os
 import signal
 import subprocess
@@ -35,7 +36,7 @@ def table(tmp_path, monkeypatch):
     "command, files",
     [
         ("duo --method solo or", ["values", "history", "values_or"]),
-        ("ripple --variant sweep --depth 2", ["values", "history", "samples"]),
+        ("ripple --variant sweep --depth 2", ["values", "history", "samples", "labels"]),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_files(command, files, monkeypatch, capsys):
@@ -155,6 +156,12 @@ def test_own_clients_keep_their_labels_and_their_rows_are_named_by_id_and_line()
     assert not found["corrupted"].any()
     for row in found.itertuples():
         assert lines[row.line - 1].startswith(f"{row.id},{row.client},{row.label},")
+    about, page = (Path("out", name).read_text() for name in ("about.json", "report.html"))
+    cli.main([*flags.split()[:-1], "next", "--seed", "1"])
+    both = found.merge(tables.read(Path("next/samples.csv")), on="line")
+    agreement = both["value_x"].corr(both["value_y"], method="spearman")
+    assert json.loads(about)["agreement"] == pytest.approx(agreement, abs=1e-3)
+    assert f"agree at {agreement:.2f}" in page and ("too noisy" in page) == (agreement < 0.8)
     best = found.loc[found["value"].idxmax()]
     assert (
         f'<td>{best["line"]}</td><td class="name">{best["id"]}<'

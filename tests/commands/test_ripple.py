@@ -20,6 +20,13 @@ def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
     assert (changed == samples["corrupted"]).all() and changed.sum() == 60
     np.testing.assert_allclose(samples.groupby("client")["value"].sum(), values["total"], rtol=1e-3)
     assert auc(samples["value"], changed) > 0.7  # Chance gives 0.5 ± 0.04.
+    labels, page = (
+        pd.read_csv(tmp_path / "labels.csv"),
+        (tmp_path / "report.html").read_text("utf-8"),
+    )
+    assert auc(labels["score"], changed) > auc(-labels["loss"], changed) > 0.85
+    assert f"<strong>{auc(-labels['loss'], changed):.3f}</strong> by own loss" in page
+    assert f"{(labels['suggested'] != labels['label']).sum()} of the 600 labels" in page
     assert values["noisy"].isna().all()
     assert {"samples.png", "detection.png", "images.png"} < {p.name for p in tmp_path.iterdir()}
 
@@ -60,5 +67,6 @@ def test_a_run_that_diverges_is_warned_of_and_pays_nobody(tmp_path, capsys):
     cli.main(
         ["ripple", *flags.split(), "--learning-rate", "30", "--budget", "9", "--out", str(tmp_path)]
     )
-    assert "Training diverged" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Training diverged" in page and "Least helpful" not in page and "in doubt" not in page
     assert "nobody is paid" in capsys.readouterr().err and not (tmp_path / "payouts.csv").exists()

@@ -16,6 +16,7 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 import fedjax_value as fv
 from fedjax_value import cli
 from fedjax_value.client_value.whole_run import archive
+from fedjax_value.commands import row_values
 from fedjax_value.commands.learners import Learning
 from fedjax_value.data.tables import folds
 from fedjax_value.data.tables.encoder import encoded
@@ -45,6 +46,7 @@ def binary(table):
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(row_values, "_MOST_DRAWS", 4)
     monkeypatch.chdir(tmp_path)
     binary(made()).to_csv("t.csv", index=False)
 
@@ -159,6 +161,15 @@ def test_each_learner_finds_the_noisy_client(learner, task):
     rows = tables.read(Path("out/rows.csv"))
     assert rows["value"].idxmin() % 3 == 2
     assert rows.groupby("client")["loss"].sum().idxmax() == NAMES[2]
+
+
+def test_the_stated_agreement_of_rows_is_near_that_of_another_seed(monkeypatch):
+    table = made()
+    table.assign(label=table.pop("score")).to_csv("t.csv", index=False)
+    rows = load_rows(Path("t.csv"), "label", None, Reading())
+    monkeypatch.setattr(row_values, "_MOST_DRAWS", 8)
+    (one, stated), (other, _) = (row_values.valued(rows, rows, seed) for seed in (0, 1))
+    assert stated == pytest.approx(spearmanr(one, other).statistic, abs=0.15)
 
 
 def test_a_fold_of_fedavg_is_the_federation_of_its_training_rows():

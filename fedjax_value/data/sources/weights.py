@@ -49,6 +49,11 @@ def part_of(source: object, arrays: dict[str, Any], like: dict[str, Any]) -> dic
     return arrays
 
 
+def is_model(path: Path) -> bool:
+    """Whether it looks like one. A pickle does, so that it is refused with the reason."""
+    return path.is_dir() or path.suffix.lower() in (*SUFFIXES, *PICKLES)
+
+
 def model_files(path: Path) -> list[Path]:
     """The file itself; or a folder's one model, which may be in shards. Safetensors come first."""
     if not path.is_dir():

@@ -1,0 +1,127 @@
+"""Five clients tune LoRA adapters on distilgpt2. Which of their examples are junk?
+
+The values come from the saved adapters alone. The text is that of `lora.py`. It needs the `lm`
+extra, and downloads the model from the Hugging Face hub.
+"""
+
+import dataclasses
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import transformers
+from lora import BATCH, adapters, texts, tuned
+
+import fedjax_value as fv
+from fedjax_value.cli import launch
+from fedjax_value.commands import console
+from fedjax_value.commands.options import check_counts
+from fedjax_value.core.checks import InputError, check_choice, check_range
+from fedjax_value.results import scores
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraSamples:
+    """Tune adapters on partly spoiled text, and value every example from the checkpoints."""
+
+    model: str = "distilbert/distilgpt2"
+    """A causal language model's name or folder."""
+    rounds: int = 2
+    rows: int = 100
+    """Each client's examples."""
+    tokens: int = 32
+    """In each example."""
+    validation_rows: int = 10
+    """From each of the five texts."""
+    share: float = 0.1
+    """The part of the examples that is junk."""
+    junk: str = "random"
+    """random tokens, or an example's own tokens, shuffled."""
+    learning_rate: float = 1e-3
+    explain: int = 0
+    """Also show what caused the loss of so many validation rows. Each takes longer."""
+    seed: int = 0
+    out: Path = Path("runs/lora-samples")
+    overwrite: bool = False
+
+
+def federation(options: LoraSamples, tokenizer: Any) -> tuple[dict[str, np.ndarray], Any, Any]:
+    """Each client's rows of tokens, which of all those are junk, and the validation rows."""
+    rng, width = np.random.default_rng(options.seed), options.tokens + 1
+    clients, junk, held = {}, [], []
+    for name, text in texts().items():
+        ids = np.array(tokenizer(text, verbose=False)["input_ids"])
+        rows = rng.permutation(ids[: len(ids) - len(ids) % width].reshape(-1, width))
+        if len(rows) < options.rows + options.validation_rows:
+            raise InputError(f"the text {name} has only {len(rows)} rows: ask for fewer")
+        own, bad = (
+            rows[: options.rows],
+            rng.permutation(options.rows) < options.share * options.rows,
+        )
+        spoiled = rng.integers(len(tokenizer), size=own.shape)
+        spoiled = rng.permuted(own, axis=1) if options.junk == "shuffled" else spoiled
+        clients[name] = np.where(bad[:, None], spoiled, own)
+        junk.append(bad)
+        held.append(rows[options.rows :][: options.validation_rows])
+    return clients, np.concatenate(junk), np.concatenate(held)
+
+
+def main(options: LoraSamples) -> None:
+    """Train, value and report."""
+    check_counts(options, "rounds", "rows", "tokens", "validation_rows")
+    check_choice("--junk", options.junk, ("random", "shuffled"))
+    check_range("--share", options.share, 0, 1)
+    if options.out.exists() and not options.overwrite:
+        raise InputError(f"{options.out} exists; choose another --out or pass --overwrite")
+    torch.manual_seed(options.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_cache=False)
+    config = peft.LoraConfig(r=8, fan_in_fan_out=base.config.model_type == "gpt2")
+    model = peft.get_peft_model(base, config).eval()
+    clients, junk, held = federation(options, tokenizer)
+
+    checkpoints, began = [adapters(model)], time.process_time()
+    for _ in range(options.rounds):
+        orders = (torch.tensor(rows)[torch.randperm(len(rows))] for rows in clients.values())
+        after = [tuned(model, checkpoints[-1], rows, options.learning_rate) for rows in orders]
+        checkpoints.append({key: sum(own[key] for own in after) / len(after) for key in after[0]})
+    training, began = time.process_time() - began, time.process_time()
+
+    def pair(rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        return {"input_ids": rows[:, :-1]}, rows[:, 1:]
+
+    explained = np.linspace(0, len(held) - 1, options.explain).astype(int).tolist()
+    found = fv.value_samples(
+        model,
+        checkpoints,
+        {name: pair(rows) for name, rows in clients.items()},
+        pair(held),
+        learning_rate=options.learning_rate,
+        batch_size=BATCH,
+        local_epochs=1,
+        optimizer="adam",
+        groups={f"row {row}": [row] for row in explained},
+    )
+    seconds, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    console.say(
+        f"{found}\nAUC of real text against junk: {scores.auc(found.values, junk):.3f} by value, "
+        f"{scores.auc(-found.loss, junk):.3f} by the example's own loss\n"
+        f"CPU time: {training:.0f} s to train, {seconds / training:.2f} times that to value\n"
+        f"Peak memory: {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB"
+    )
+    page = found.report(
+        options.out,
+        name=f"{options.model} on text from Python",
+        text=lambda x: tokenizer.decode(x["input_ids"]),
+        overwrite=options.overwrite,
+    )
+    console.say(f"Report: {page}")
+
+
+if __name__ == "__main__":
+    launch(LoraSamples, main)

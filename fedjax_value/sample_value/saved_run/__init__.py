@@ -1,0 +1,1 @@
+"""Sample values from the checkpoints of a run that somebody else trained."""
