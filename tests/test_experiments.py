@@ -47,10 +47,15 @@ def test_pricing(run):
     assert (early["price"] != 0).tolist() == [True] * 3 + [False] * 3
 
 
-def test_ripple_fidelity(run):
+def test_ripple_fidelity(run, tmp_path):
     flags = "--users 2 --rounds 2 --samples 100 --rank 2 --subspace 4 --repeats 1 --removals 20"
-    summary = run("ripple_fidelity.py", f"{flags} --no-sweeps", "summary.csv").set_index("method")
+    summary = run(
+        "ripple_fidelity.py", f"{flags} --no-sweeps --subsets 20 --no-published", "summary.csv"
+    ).set_index("method")
     assert summary.loc["exact influence, trajectory", "spearman"] > 0.9
+    assert summary.loc["exact influence, trajectory", "lds"] > 0.9 > summary.loc["own loss", "lds"]
+    pruning = pd.read_csv(tmp_path / "pruning.csv").set_index("removed")["test_loss"]
+    assert pruning["exact influence, final"] < pruning["random"]
 
 
 def test_payouts(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import timing
 import torch_loop
@@ -37,6 +38,8 @@ class RippleTable(timing.Data):
     only: tuple[str, ...] = ()
     """Time only these beside plain training, such as sweep, exact_influence, FedSV or PyTorch."""
     repeats: int = 1
+    processor_time: bool = False
+    """Count the process's own seconds, for a busy machine. Pin it to one core."""
     scaling: bool = False
     """Also time a tenth of the samples."""
 
@@ -91,14 +94,13 @@ def in_torch(fed: fv.FedAvg, f: Federation) -> Callable:
     return train
 
 
-def cumulative(run: Callable, rounds: int) -> list[float]:
+def cumulative(
+    run: Callable, rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """The time at the end of each round. The last includes whatever is settled at the end."""
-    stamps, began = [], time.perf_counter()
-    job = functools.partial(
-        run, rounds=rounds, on_round=lambda _: stamps.append(time.perf_counter() - began)
-    )
-    total = timing.seconds(job)
-    return [*stamps[:-1], total]
+    stamps, began = [], clock()
+    jax.block_until_ready(run(rounds=rounds, on_round=lambda _: stamps.append(clock() - began)))
+    return [*stamps[:-1], clock() - began]
 
 
 def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
@@ -114,11 +116,12 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
     lengths = {
         name: slow if "published" in name or "PyTorch" in name else options.rounds for name in runs
     }
+    clock = time.process_time if options.processor_time else time.perf_counter
     laps, compiling = {name: [] for name in runs}, {}
     for lap in range(options.repeats + 1):
         for name, run in runs.items():
             if lap:
-                laps[name].append(cumulative(run, lengths[name]))
+                laps[name].append(cumulative(run, lengths[name], clock))
                 print(f"{name}: {laps[name][-1][-1]:.1f} s", flush=True)
             else:  # A first run compiles. Ripple's window and AFedSV+'s cohorts vary in shape.
                 before, windowed = log.seconds, name.strip("`") in (*VARIANTS, "AFedSV+")

@@ -19,7 +19,6 @@ DIVERGED = "training diverged, so the samples' values mean nothing: lower the le
 
 # A change of over so many times the first loss is not what learning does.
 _MOST_CHANGE = 10
-_UNRANKED = 0.0
 _VALUES = ("values", "client_values", "drop", "ripple", "by_round", "trajectories")
 
 
@@ -57,12 +56,12 @@ class Stability:
         return (self.highest - self.first <= most) & (self.surplus <= 0) & modest
 
     def judged(self, found: SampleValues, rounds: Any) -> SampleValues:
-        """`found`, or for an unstable run a warning and no ranking. `jit` loses the warning."""
+        """`found`, or for an unstable run a warning and NaN values. `jit` loses the warning."""
         stable = self.holds(found.client_values, rounds)
         if is_concrete(stable) and stable:
             return found
         parts = {name: getattr(found, name) for name in _VALUES}
-        parts = jax.tree.map(lambda leaf: jnp.where(stable, leaf, _UNRANKED), parts)
+        parts = jax.tree.map(lambda leaf: jnp.where(stable, leaf, jnp.nan), parts)
         if is_concrete(stable):
             warnings.warn(DIVERGED, ValuationWarning, stacklevel=3)
         return dataclasses.replace(found, diverged=is_concrete(stable), **parts)

@@ -112,7 +112,7 @@ def ripple(
         prices: Keep `state.prices` live, which holds `depth` rounds of updates. Not for "sweep".
         track: Positions of samples whose `trajectories` to keep. Not for "sweep".
         replay: For "corrected": train once more, to take each sample's gradient at its own steps.
-            False takes it near the client's final model, in about half the time. None replays
+            False takes it near the client's final model, which is faster. None replays
             only for `track`, for `prices`, which the values then add up to, and for a model with
             a training mode, such as dropout.
     """

@@ -28,7 +28,7 @@ def test_a_run_that_diverged_is_warned_of_and_ranks_nothing(method):
         assert sum("diverged" in str(warning.message) for warning in caught) == diverges
         assert found.diverged == diverges
         for values in (found.values, found.client_values, found.by_round):
-            assert (len(np.unique(values)) == 1) == diverges
+            assert (np.isnan(values) == diverges).all()
 
 
 def test_so_is_one_whose_loss_came_back_down_and_one_in_a_loop_of_one_s_own():
