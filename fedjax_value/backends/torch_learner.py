@@ -135,11 +135,11 @@ class TorchLearner:
     ) -> torch.Tensor:
         """The outputs' derivative along `tangent`.
 
-        A finite difference takes a third of the time of forward-mode differentiation, and suits
+        A finite difference takes under half the time of forward-mode differentiation, and suits
         every layer. But half precision would drown it, and so would an accelerator's TF32.
         """
         if all(
-            t.is_cpu and (t.element_size() > 2 or t.dtype == torch.bool) for t in tensors.values()
+            t.is_cpu and t.element_size() > 2 for t in tensors.values() if t.is_floating_point()
         ):
             length, reach = _length(tangent), max(_length({k: tensors[k] for k in tangent}), 1)
             step = _NUDGE * reach / length if length else 1.0

@@ -70,7 +70,8 @@ class Samples(Output):
 def main(options: Samples) -> None:
     """Value the samples, and write the folder."""
     _check(options)
-    loss, files = own_code.chosen("--loss", options.loss, LOSSES), files_in(options.checkpoints)
+    with console.brief_warnings():
+        loss, files = own_code.chosen("--loss", options.loss, LOSSES), files_in(options.checkpoints)
     if len(files) < 2:
         raise InputError(
             f"--checkpoints {options.checkpoints} holds {len(files)} numbered models, but needs "
@@ -79,6 +80,7 @@ def main(options: Samples) -> None:
     rounds, rates = len(files) - 1, options.learning_rate
     if len(rates) not in (1, rounds):
         raise InputError(f"--learning-rate has {len(rates)} rates, but there are {rounds} rounds")
+    console.say(f"Rounds: {rounds}, from {files[0].name} before training to {files[-1].name}")
     own = ":" in options.model and not Path(options.model).is_dir()
     model = own_code.model(options.model) if own else hugging_face.model(options.model, files[0])
     reader = sample_files.Reader(None if own else options.model, model)

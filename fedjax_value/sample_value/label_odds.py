@@ -15,8 +15,10 @@ import numpy as np
 from fedjax_value.core.trees import PyTree
 
 _ITERATIONS = 10
-# The logits' weight once they have unit variance, and the votes' weight.
+# The logits' greatest weight once they have unit variance, and the votes' weight.
 _LOGITS, _VOTES = 3.5, 5.0
+# The logits rank best at this multiple of the weight that is likeliest for them alone.
+_SHARPER = 1.4
 # What a client is taken to hold before its labels are seen: so many rows of each class, and so
 # many rows of which this share is wrong.
 _ROWS_A_CLASS, _ROWS, _WRONG = 5, 10, 0.1
@@ -36,11 +38,12 @@ def log_odds(logits: np.ndarray, y: np.ndarray, owners: np.ndarray, votes: np.nd
     z = np.ascontiguousarray(logits.T / (logits.std() or 1), np.float32)
     classes = len(z)
     given = np.arange(classes)[:, None] == y
+    weight = _weight(z, given)
     gaussian = classes <= min(_MOST_CLASSES, len(y) / _LEAST_ROWS_A_CLASS)
     bias, mix = np.zeros((classes, 1), "f4"), np.zeros((classes, len(sizes)), "f4")
     wrong, truth, odds, trust = np.full(len(sizes), _WRONG, "f4"), None, z, np.ones_like(z[0])
     for _ in range(_ITERATIONS):
-        evidence, prior = _LOGITS * z + bias, mix[:, own]
+        evidence, prior = weight * z + bias, mix[:, own]
         expected = _softmax(evidence + prior)
         if gaussian and truth is not None:
             evidence += _GAUSSIAN * (_discriminant(z, truth) - evidence)
@@ -74,6 +77,16 @@ def neighbours_votes(logits: np.ndarray, x: PyTree, y: np.ndarray) -> np.ndarray
         given = (y[rows, None] == np.arange(logits.shape[1])).astype("f4")
         votes[rows] = given - inverse @ given / inverse.diagonal()[:, None]
     return votes
+
+
+def _weight(z: np.ndarray, given: np.ndarray) -> float:
+    """That of the logits. It is less for a weak model, whose mistakes are not the labels' fault."""
+    weights, wrong = _LOGITS * 0.7 ** np.arange(7), np.array([0.01, 0.05, 0.1, 0.2, 0.35])[:, None]
+    fits = []
+    for weight in weights.tolist():
+        own = (_softmax(weight / _SHARPER * z) * given).sum(0)
+        fits.append(np.log((1 - wrong) * own + wrong * (1 - own) / (len(z) - 1)).sum(1).max())
+    return float(weights[np.argmax(fits)])
 
 
 def _is_measured(leaf: np.ndarray) -> bool:

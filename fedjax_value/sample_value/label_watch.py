@@ -34,6 +34,14 @@ def looks(rounds: int) -> set[int]:
     return {round(rounds / _SPACING**k) for k in range(int(math.log(rounds, _SPACING)) + 1)}
 
 
+def is_dead(same: np.ndarray) -> bool:
+    """Whether nearly all of some pairs of samples had the `same` outputs.
+
+    Under too high a rate a network's units die, and its loss then falls back to a guess's.
+    """
+    return bool(len(same)) and bool(same.mean() > 0.9)
+
+
 @dataclasses.dataclass(frozen=True)
 class Watch:
     """What has been seen so far. Each row of an array stays with that sample's client.
@@ -68,8 +76,7 @@ class Watch:
             return self
         seen, loss, counted = jax.device_get(_look(objective, params, (clients.x, clients.y), None))
         real = loss[counted].astype(float)
-        # A network whose units have all died gives every sample the same outputs.
-        dead = seen.ndim == 2 and len(seen) > 1 and bool((seen == seen[0]).all())
+        dead = seen.ndim == 2 and len(seen) > 1 and is_dead((seen == np.roll(seen, 1, 0)).all(1))
         if dead or not (np.isfinite(seen).all() and real.mean() <= self.ceiling):
             return dataclasses.replace(self, loss=loss, done=done, sound=False)
         own = _SHARPNESS * math.log(real.std() + 1e-30) + math.log(done) / 2

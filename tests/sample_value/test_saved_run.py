@@ -205,11 +205,11 @@ def test_checkpoints_that_training_would_not_have_led_to_are_warned_of():
         value(learning_rate=0.02)
 
 
-@pytest.mark.parametrize("factor", [1e3, np.nan])
+@pytest.mark.parametrize("factor", [1e3, np.nan, 0])
 def test_a_run_that_diverged_gives_a_warning_and_no_ranking(factor, tmp_path):
     checkpoints = [*trained()[1]]
-    checkpoints[4] = checkpoints[4] | {"out": -factor * checkpoints[4]["out"]}
-    with pytest.warns(fv.ValuationWarning, match="diverged, so no sample is ranked: checkpoint 4"):
+    checkpoints[5] = checkpoints[5] | {"out": -factor * checkpoints[5]["out"]}
+    with pytest.warns(fv.ValuationWarning, match="diverged, so no sample is ranked: checkpoint 5"):
         found = value(checkpoints, groups="classes")
     assert found.diverged and found.table()["rank"].isna().all() and found.top(0).empty
     page = found.report(tmp_path).read_text(encoding="utf-8")

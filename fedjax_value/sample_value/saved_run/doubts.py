@@ -4,11 +4,13 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from fedjax_value.backends.learner import Flat
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
+from fedjax_value.sample_value.label_watch import is_dead
 from fedjax_value.sample_value.saved_run.models import SavedRun
 from fedjax_value.sample_value.saved_run.part import Part
 
@@ -48,7 +50,19 @@ def course(run: SavedRun, held: Part) -> tuple[float, float, str]:
         if not own <= ceiling:
             how = f"has a validation loss of {own:.3g}, and the first has {first:.3g}"
             return first, last, diverged(number, how)
+    if _ignores_inputs(few, *run.at(run.rounds)):
+        return first, last, diverged(run.rounds, "gives the same outputs whatever the input")
     return first, last, ""
+
+
+def _ignores_inputs(few: Part, trained: Flat, statistics: Flat) -> bool:
+    """Whether the rows' losses stay as they are when each is given another's input."""
+    (x, y), others = few.data, trees.take(few.data[0], np.roll(np.arange(few.size), 1))
+    pairs = zip(jax.tree.leaves(x), jax.tree.leaves(others), strict=True)
+    differ = np.any([(one != other).reshape(few.size, -1).any(1) for one, other in pairs], 0)
+    parts = few, dataclasses.replace(few, data=(others, y))
+    own, swapped = (part.losses(trained, statistics) for part in parts)
+    return is_dead((own == swapped)[differ & (own != 0)])
 
 
 def of_course(first: float, last: float) -> list[str]:

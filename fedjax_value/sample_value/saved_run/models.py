@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from fedjax_value.backends.learner import Flat, JaxLearner, Learner, named
 from fedjax_value.core import names, trees
-from fedjax_value.core.checks import InputError
+from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.metrics import Loss
 from fedjax_value.data.sources.weights import by_number, is_model, load_weights
 from fedjax_value.games.outside import Outside
@@ -22,10 +23,10 @@ from fedjax_value.games.outside import Outside
 
 def learner_of(model: Any, first: Any, loss: Loss) -> tuple[Learner, Callable[[Any], Flat]]:
     """The learner at the first checkpoint, and what reads a saved model as its arrays by name."""
-    outside = Outside(model, trees.without_tensors(_loaded(first)))
+    outside = Outside(model, _loaded(first))
 
     def read(saved: Any) -> Flat:
-        arrays = named(outside.read(trees.without_tensors(_loaded(saved))))
+        arrays = named(outside.read(_loaded(saved)))
         return {name: _on_host(leaf) for name, leaf in arrays.items()}
 
     if outside.is_jax:
@@ -173,9 +174,11 @@ def files_in(folder: Path) -> list[Path]:
     found: dict[int, Path] = {}
     for path in sorted(folder.iterdir(), key=lambda path: by_number(path.name)):
         digits = re.findall(r"[0-9]+", path.name if path.is_dir() else path.stem)
-        if path.name.startswith(".") or not digits or not is_model(path):
+        if path.name.startswith(".") or not is_model(path):
             continue
-        if found.setdefault(int(digits[-1]), path) != path:
+        if not digits:
+            warnings.warn(f"{path} is left out: its name has no number", ValuationWarning, 2)
+        elif found.setdefault(int(digits[-1]), path) != path:
             raise InputError(f"{found[int(digits[-1])]} and {path} have the same number")
     numbers = sorted(found)
     spacing = int(np.gcd.reduce(np.diff(numbers))) if len(numbers) > 1 else 1

@@ -18,6 +18,7 @@ import optax
 
 from fedjax_value.backends.learner import Batch, Flat, Learner, Plan, in_batches
 from fedjax_value.core import labels, metrics, trees
+from fedjax_value.core.batching import power_of_two
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.metrics import Loss, cross_entropy
 from fedjax_value.sample_value.saved_run.models import learner_of
@@ -26,6 +27,8 @@ from fedjax_value.sample_value.saved_run.rule import Rule
 
 # The gradients that Adam's derivative needs are kept up to this size, and else taken again.
 _TAPE_BYTES = 2**27
+# Batches up to this size are padded whole, so that all clients share one compiled program.
+_LEAST_WIDTH = 64
 
 
 class Visit(NamedTuple):
@@ -109,8 +112,8 @@ def checked(whose: str, learner: Learner, data: Any, least: int = 0) -> tuple[An
     if not check_samples(whose, x, y, allow_empty=not least):
         return x, y
     try:
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((x, y))):
-            raise InputError("some sample holds NaN or an infinity")
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves((x, y))):
+            raise InputError("some sample holds NaN")
         if learner.loss in (*metrics.BUILT_IN, *metrics.REGRESSION):
             metrics.check_label_range(learner.output_shapes(x), y, learner.loss)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
@@ -140,7 +143,7 @@ class Part:
             np.resize(rng.permutation(self.size), size or self.size)
             for _ in range(self.rule.local_epochs)
         )
-        rows = np.concatenate([in_batches(order, self.rule.batch_size) for order in orders])
+        rows = np.concatenate([self._batched(order) for order in orders])
         stepper = Stepper(self.rule.rate(visit.round), self.rule.optimizer)
         normalises, plan = stepper.normalises(visit.before), Plan(self.data, rows, visit.seed)
         taped = normalises and len(rows) * trees.num_bytes(visit.before) <= _TAPE_BYTES
@@ -155,7 +158,7 @@ class Part:
 
     def evaluate(self, trained: Flat, statistics: Flat) -> tuple[np.ndarray, np.ndarray, Any]:
         """`Learner.evaluate` for every sample."""
-        rows = in_batches(np.arange(self.size), self.rule.batch_size)
+        rows = self._batched(np.arange(self.size))
         found = self.learner.holding(statistics).scan(
             _evaluate, trained, None, Plan(self.data, rows)
         )
@@ -168,11 +171,16 @@ class Part:
 
     def gradient(self, trained: Flat, statistics: Flat, among: np.ndarray) -> Flat:
         """That of the mean loss of the rows `among`."""
-        rows = in_batches(among, self.rule.batch_size)
+        rows = self._batched(among)
         zeros = jax.tree.map(np.zeros_like, trained), np.float32(0)
         learner = self.learner.holding(statistics)
         total, count = jax.device_get(learner.scan(_add, trained, zeros, Plan(self.data, rows))[0])
         return {name: leaf / max(count, 1) for name, leaf in total.items()}
+
+    def _batched(self, rows: np.ndarray) -> np.ndarray:
+        """A batch size far over the number of samples would only be padding."""
+        most = max(power_of_two(max(len(rows), self.size)), _LEAST_WIDTH)
+        return in_batches(rows, min(self.rule.batch_size, most))
 
 
 def _forward_taping(learner: Learner, stepper: Stepper, run: Run, batch: Batch) -> tuple[Run, Flat]:
