@@ -47,6 +47,8 @@ class Labels(Resuming, flipped.Flipped):
     and 6 are cut to 15% and held by one client. clean: no flips."""
     repeats: int = 5
     """How many seeds, counting from --seed."""
+    turns: int = 1
+    """How many times plain training and the label scores are timed, in turn."""
     peer: Path | None = None
     """The Python of an environment with pyDVL and kronfluence, to run those too."""
 
@@ -79,9 +81,11 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
         return found, time.process_time() - began
 
     timed(fv.label_scores, 2)  # Compiles.
-    (_, plain), (found, ours) = (
-        timed(run, options.rounds) for run in (fv.simulate, fv.label_scores)
-    )
+    plain, ours = 0.0, 0.0
+    for _ in range(options.turns):
+        plain += timed(fv.simulate, options.rounds)[1] / options.turns
+        found, seconds = timed(fv.label_scores, options.rounds)
+        ours += seconds / options.turns
     methods, bad = (
         {OURS: (found.values, ours), BASELINE: (-found.loss, plain)},
         found.labels != truth,
@@ -108,6 +112,7 @@ def main(given: Labels) -> None:
     for case in options.cases:
         check_choice("--cases", case, CASES)
     check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
+    check_count("--turns", options.turns)
     if options.peer and options.model not in ("mlp", "narrow-mlp"):
         raise InputError("--peer needs --model mlp or narrow-mlp, which kronfluence is given")
     dataset = flipped.load(options)

@@ -107,11 +107,14 @@ def main(options: LoraSamples) -> None:
         optimizer="adam",
         groups={f"row {row}": [row] for row in explained},
     )
-    seconds, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    cost, loss = (time.process_time() - began) / training, found.loss
+    in_all = (time.process_time() - began) / training
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     console.say(
         f"{found}\nAUC of real text against junk: {scores.auc(found.values, junk):.3f} by value, "
-        f"{scores.auc(-found.loss, junk):.3f} by the example's own loss\n"
-        f"CPU time: {training:.0f} s to train, {seconds / training:.2f} times that to value\n"
+        f"{scores.auc(-loss, junk):.3f} by the example's own loss\n"
+        f"CPU time: {training:.0f} s to train, {cost:.2f} times that to value, and "
+        f"{in_all:.2f} times with the losses\n"
         f"Peak memory: {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB"
     )
     page = found.report(

@@ -297,7 +297,8 @@ def value_samples(
     told = targets.relabelled(held, run) if explain == "prediction" and not failure else held
     wanted = [(held, np.arange(held.size)), *((told, own) for own in rows.values())]
     own = np.array([sizes[name] for name in parts])
-    values, losses, said = np.full((own.sum(), len(wanted)), np.nan), np.full(own.sum(), np.nan), []
+    values, said = np.full((own.sum(), len(wanted)), np.nan), []
+    losses = values[:, 0].copy
     if not failure:
         found, said = server.sweep(wanted, target == "trajectory", on_round or (lambda _: None))
         if np.isfinite(found).all():
@@ -311,5 +312,16 @@ def value_samples(
     about = About("loss", held.size, first, joint=last, failed_checks=tuple(said))
     data = tuple(part.data if isinstance(part, Part) else None for part in parts.values())
     settings = {"rounds": run.rounds, **rule.settings(), "target": target, "explain": explain}
-    by_group, shown = dict(zip(rows, values.T[1:], strict=True)), (rows, told.data, data, settings)
-    return Attribution(values[:, 0], by_group, losses, (*parts,), own, bool(failure), about, *shown)
+    return Attribution(
+        values=values[:, 0],
+        by_group=dict(zip(rows, values.T[1:], strict=True)),
+        ids=tuple(parts),
+        sizes=own,
+        diverged=bool(failure),
+        about=about,
+        groups=rows,
+        validation=told.data,
+        data=data,
+        settings=settings,
+        _losses=losses,
+    )

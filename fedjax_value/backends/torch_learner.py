@@ -145,7 +145,7 @@ class TorchLearner:
             step = _NUDGE * reach / length if length else 1.0
             nudged = {key: tensors[key] + step * tangent[key] for key in tangent}
             change = (self.network.forward(tensors | nudged, x) - outputs).div_(step)
-            return change.masked_fill_(outputs.isinf(), 0)
+            return change.nan_to_num_()  # A logit that is masked with −inf does not change.
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
             duals = {k: forward_ad.make_dual(tensors[k].detach(), tangent[k]) for k in tangent}
             change = forward_ad.unpack_dual(self.network.forward(tensors | duals, x)).tangent

@@ -1,6 +1,7 @@
 """What `fv.value_samples` returns."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,7 +30,6 @@ class Attribution:
     Attributes:
         values: To first order, how much the validation loss would rise without each sample.
         by_group: By name, the same for the loss of each group of validation rows.
-        loss: Each sample's own loss under the last checkpoint: the free baseline.
         ids: The clients' names.
         sizes: Their numbers of samples.
         diverged: Whether training was unstable. The values are then NaN, and have no ranks.
@@ -42,7 +42,6 @@ class Attribution:
 
     values: np.ndarray
     by_group: dict[Any, np.ndarray]
-    loss: np.ndarray
     ids: tuple[Id, ...]
     sizes: np.ndarray
     diverged: bool
@@ -51,6 +50,15 @@ class Attribution:
     validation: tuple[Any, Any]
     data: tuple[Any, ...]
     settings: dict[str, Any]
+    _losses: Callable[[], np.ndarray]
+
+    @functools.cached_property
+    def loss(self) -> np.ndarray:
+        """Each sample's own loss under the last checkpoint: the baseline.
+
+        It takes a pass over the samples, which is made when it or a table is first asked for.
+        """
+        return self._losses()
 
     @property
     def client_values(self) -> np.ndarray:

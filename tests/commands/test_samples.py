@@ -9,6 +9,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value import cli
+from fedjax_value.commands import hugging_face
 from tests.toys import close
 
 FLAGS = "samples --model mine:apply --checkpoints saved --clients data --validation held.npz"
@@ -89,3 +90,14 @@ def test_bad_files_get_one_line(spoil, message, capsys):
         cli.main(FLAGS.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not Path("out/run.json").exists()
+
+
+def test_lines_of_text_are_padded_cut_and_labelled_with_the_next_token(monkeypatch, capsys):
+    def tokenizer(lines, verbose):
+        return {"input_ids": [[*line.encode()] for line in lines]}
+
+    tokenizer.decode = lambda ids: bytes(ids.tolist()).decode()
+    monkeypatch.setattr(hugging_face, "_opened", lambda *_: ("ab\n \nabcdef\n", tokenizer, 3))
+    (x, y), text = hugging_face.lines("", None, Path("own.txt"))
+    assert y.tolist() == [[98, -100, -100], [98, 99, 100]] and "1 lines" in capsys.readouterr().err
+    assert [text({key: x[key][row] for key in x}) for row in (0, 1)] == ["ab", "abc"]

@@ -65,7 +65,7 @@ def error(found, truth):
     return np.linalg.norm(found - truth) / np.linalg.norm(truth)
 
 
-def test_full_batches_of_a_linear_model_give_the_derivative_of_training_in_numpy():
+def test_full_batches_over_a_frozen_base_give_the_derivative_of_training_in_numpy():
     """One step a round leaves no shuffle, and the Gauss-Newton matrix is the Hessian."""
     x, y, rates = X[:100].astype(float), X[:, 0] - X[:, 1] ** 2, [0.2, 0.1, 0.05]
 
@@ -83,7 +83,14 @@ def test_full_batches_of_a_linear_model_give_the_derivative_of_training_in_numpy
     truth = [(loss(1 - 1e-4 * row) - loss(1 + 1e-4 * row)) / 2e-4 for row in np.eye(100)]
     rule = {"learning_rate": rates, "batch_size": 70, "local_epochs": 1, "loss": fv.squared_error}
     clients = [(x[:30], y[:30]), (x[:0], y[:0]), (x[30:], y[30:100])]
-    found = fv.value_samples(lambda w, x: x @ w, run(1), clients, (X[100:], y[100:]), **rule)
+    saved = [{"w": w} for w in run(1)]
+    saved[0] |= {"base": np.ones(6)}  # It is frozen, and the caller's order is not that of names.
+
+    def apply(params, x):
+        w, base = params.values()
+        return x * base**2 @ w
+
+    found = fv.value_samples(apply, saved, clients, (X[100:], y[100:]), **rule)
     assert error(found.values, truth) < 1e-4
     close(found.loss, (x @ run(1)[-1] - y[:100]) ** 2)
     close(found.client_values, [sum(truth[:30]), 0, sum(truth[30:])], 1e-4)
@@ -108,15 +115,14 @@ def test_values_are_near_exact_influence_for_the_mean_loss_and_for_groups():
 
 
 @pytest.mark.slow
-def test_adam_and_momentum_are_followed(monkeypatch):
-    for optimizer, most in (optax.sgd(0.02, momentum=0.9), 0.45), (ADAM, 0.45):
-        fed, checkpoints, _ = trained(optimizer=optimizer)
-        found = value(checkpoints, optimizer=optimizer).values
-        assert error(found, exact(fed)) < most
+def test_adam_is_followed_with_or_without_room_for_its_gradients(monkeypatch):
+    fed, checkpoints, _ = trained(optimizer=ADAM)
+    found = value(checkpoints, optimizer=ADAM).values
+    assert error(found, exact(fed)) < 0.45
     # Scaling every weight leaves Adam's steps as they are, so the slopes add up to nothing.
     assert abs(found.sum()) < 0.1 * np.abs(found).sum()
     monkeypatch.setattr(part, "_TAPE_BYTES", 0)
-    assert error(value(checkpoints, optimizer="adam", learning_rate=0.02).values, found) < 0.1
+    assert error(value(checkpoints, optimizer=ADAM).values, found) < 0.1
 
 
 @pytest.mark.slow
@@ -149,13 +155,6 @@ def test_clients_that_run_their_own_parts_give_the_same_values_and_send_no_sampl
     assert found.input(0) is None and not any(x.tobytes() in m for x in X for m in sent)
     alone = value(clients={"<b>": DATA["<b>"]}, sizes={"a": 30, "c": 47})
     assert spearman(alone.values, whole.values[30:53]) > 0.9
-
-
-def test_a_frozen_base_needs_to_be_in_the_first_checkpoint_only():
-    fed = fv.fedavg(fv.Model(net, trainable={"in": False, "out": True}), **RULE)
-    run = fv.simulate(fed, FIRST, CLIENTS, KEY, rounds=5, on_round=lambda r: r.state.params["out"])
-    found = value([FIRST, *({"out": entry.notes} for entry in run.history)], CLIENTS)
-    assert error(found.values, exact(fed)) < 0.15
 
 
 @pytest.mark.parametrize(

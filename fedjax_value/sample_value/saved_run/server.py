@@ -5,7 +5,9 @@ answers with what its samples earned along u, and with u as it is before its tra
 averaged as the models were. It is exact influence, but for the clients' unknown shuffles.
 """
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -66,10 +68,11 @@ class Server:
         said += doubts.of_fits(fits[::-1], self.run.labels)
         return np.concatenate([*totals.values()]), said
 
-    def losses(self) -> np.ndarray:
-        """Every sample's own, under the last checkpoint."""
-        last = self.run.at(self.run.rounds)
-        return np.concatenate([part.losses(*last) for part in self.parts.values() if part.size])
+    def losses(self) -> Callable[[], np.ndarray]:
+        """What gives every sample's own, under the last checkpoint. Remote clients answer now."""
+        parts, last = [*self.parts.values()], copy.deepcopy(self.run.at(self.run.rounds))
+        later = functools.partial(_losses, parts, last)
+        return later if all(isinstance(part, Part) for part in parts) else later().copy
 
     def _round(
         self, visit: Visit, after: Flat, totals: dict[Id, np.ndarray], said: list[str]
@@ -109,6 +112,10 @@ class Server:
         """A client's shuffles do not depend on who else there is."""
         code = np.asarray(Roster.of([name]).codes)[0].tolist()
         return int(np.random.SeedSequence([self.seed, number, *code]).generate_state(1)[0])
+
+
+def _losses(parts: Sequence[Any], last: tuple[Flat, Flat]) -> np.ndarray:
+    return np.concatenate([part.losses(*last) for part in parts if part.size])
 
 
 def _plus(total: Flat | None, share: float, part: Flat) -> Flat:
