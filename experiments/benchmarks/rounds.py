@@ -33,6 +33,8 @@ class Rounds(timing.Data):
     """Which tables to measure. There is also fedjax, for a plain round beside FedJAX's."""
     peer: Path | None = None
     """For that, the Python of an environment with fedjax."""
+    channels_last: bool = False
+    """For the CNN, time only PyTorch's faster layout."""
 
 
 class OwnCNN(nn.Module):
@@ -55,7 +57,9 @@ def duo(apply: Any, validation: Any, round: fv.Round) -> fv.Estimate:
     return fv.duo_shapley(game, tau=TAU)
 
 
-def against_torch(f: Federation, batch_size: int, repeats: int, log: timing.Compilations) -> Any:
+def against_torch(
+    f: Federation, batch_size: int, repeats: int, log: timing.Compilations, both: bool = True
+) -> Any:
     fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=batch_size, local_epochs=1)
     state = fed.init(f.params, f.key)
 
@@ -72,7 +76,7 @@ def against_torch(f: Federation, batch_size: int, repeats: int, log: timing.Comp
     jobs = {"fedjax_value": ours}
     for name, channels_last in {"PyTorch": False, "PyTorch, channels-last": True}.items():
         loop = torch_loop.Loop(f.params, channels_last)
-        if channels_last and not loop.convolves:
+        if not (loop.convolves if channels_last else both):
             continue
         model, weights = start.to(loop.device), sizes.to(loop.device)
         clients, validation = loop.clients(f.clients), loop.tensors(*f.validation)
@@ -216,7 +220,9 @@ def main(options: Rounds) -> None:
     users, repeats = options.users, options.repeats
     print(f"torch {torch.__version__}; data: {dataset.name}; {users} users")
     tables = {
-        "cnn": lambda: against_torch(setup(dataset, "cnn", users), 64, repeats, log),
+        "cnn": lambda: against_torch(
+            setup(dataset, "cnn", users), 64, repeats, log, not options.channels_last
+        ),
         "mlp": lambda: against_torch(setup(dataset, "mlp", users), 10, 3 * repeats, log),
         "fedjax": lambda: [
             against_fedjax(setup(dataset, model, users), batch_size, repeats, options.peer)
