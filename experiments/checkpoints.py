@@ -99,6 +99,7 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
         alone = value(f.clients.subset([one]), sizes=sizes)[0].values
         yield row("one client alone", alone, exact(), np.asarray(f.clients.owners) == one)
     if case == "one-epoch":
+        yield row("with 4 shuffles", value(shuffles=4)[0].values, exact())
         groups = {"one class": np.flatnonzero(y == y[0]).tolist(), "one row": [0]}
         for name, values in value(groups=groups)[0].by_group.items():
             yield row(name, values, exact(rows=tuple(groups[name])))

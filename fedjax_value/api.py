@@ -238,6 +238,7 @@ def value_samples(
     target: str = "final",
     groups: Any = None,
     explain: str = "label",
+    shuffles: int = 1,
     seed: int = 0,
     on_round: Callable[[int], Any] | None = None,
 ) -> Attribution:
@@ -272,7 +273,9 @@ def value_samples(
             each row; or a dict of rows or masks by name, such as `{"that one": [7]}`.
         explain: What the groups' loss is taken on: the true "label", or the last checkpoint's
             "prediction", to find what caused a mistake.
-        seed: For the order in which samples are gone through.
+        shuffles: Over how many orders of each client's samples to average, since the real ones
+            are not known. More help when training was noisy, and each costs as much as the first.
+        seed: For those orders.
         on_round: Called with each round's number once it is valued. The last round comes first.
 
     >>> import numpy as np, fedjax_value as fv
@@ -291,7 +294,8 @@ def value_samples(
     parts = members.parts_of(clients, run.learner, rule)
     sizes = members.sizes_of(parts, sizes)
     rounds = members.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
-    server = Server(run, parts, sizes, held, *rounds, check_count("seed", seed, 0))
+    draws = check_count("seed", seed, 0), check_count("shuffles", shuffles)
+    server = Server(run, parts, sizes, held, *rounds, *draws)
 
     first, last, failure = doubts.course(run, held)
     told = targets.relabelled(held, run) if explain == "prediction" and not failure else held

@@ -63,8 +63,10 @@ class Samples(Output):
     """What is explained of those: their true label, or the last checkpoint's prediction."""
     class_names: tuple[str, ...] = ()
     """For the report, in the order of the classes' numbers."""
+    shuffles: int = 1
+    """Over how many orders of each client's samples to average. Each costs as much as the first."""
     seed: int = 0
-    """Fixes the order in which the samples are gone through."""
+    """Fixes those orders."""
 
 
 def main(options: Samples) -> None:
@@ -108,6 +110,7 @@ def main(options: Samples) -> None:
                 loss=loss,
                 target=options.target,
                 explain=options.explain,
+                shuffles=options.shuffles,
                 seed=options.seed,
                 on_round=lambda number: advance(f"back to round {number}"),
                 **run,
@@ -124,6 +127,7 @@ def main(options: Samples) -> None:
 
 def _check(options: Samples) -> None:
     check_range("--learning-rate", options.learning_rate, 0)
+    check_count("--shuffles", options.shuffles)
     check_count("--batch-size", options.batch_size)
     check_count("--local-epochs", options.local_epochs)
     check_choice("--optimizer", options.optimizer.lower(), OPTIMIZERS)

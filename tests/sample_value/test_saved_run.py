@@ -100,7 +100,8 @@ def test_values_are_near_exact_influence_for_the_mean_loss_and_for_groups():
     fed, checkpoints, _ = trained()
     assert error(value(target="trajectory").values, exact(fed, target="trajectory")) < 0.15
     found, predicted = value(groups="classes"), net(checkpoints[-1], HELD[0]).argmax(1)
-    assert error(found.values, exact(fed)) < 0.2
+    truth = exact(fed)
+    assert error(value(shuffles=4).values, truth) < error(found.values, truth) < 0.2
     shares = np.bincount(HELD[1]) / 60
     assert error(shares @ np.array([*found.by_group.values()]), found.values) < 0.02
     row = int(np.argmax(predicted != HELD[1]))

@@ -34,6 +34,7 @@ class Server:
         cohorts: For each round, who trained in it.
         local_models: For each round, those that were saved.
         seed: For the clients' shuffles.
+        shuffles: How many each draws in a round.
     """
 
     run: SavedRun
@@ -43,6 +44,7 @@ class Server:
     cohorts: Sequence[Sequence[Id]]
     local_models: Sequence[Mapping[Id, Any]]
     seed: int
+    shuffles: int
 
     def sweep(
         self, targets: Sequence[tuple[Part, np.ndarray]], trajectory: bool, on_round: Callable
@@ -92,8 +94,7 @@ class Server:
         shares = dict(zip(cohort, (sizes / sizes.sum()).tolist(), strict=True))
         directions, end, sent, reach = None, None, None, 0.0
         for name in [name for name in cohort if name in self.parts]:
-            own = visit._replace(seed=self._seed(number, name), after=saved.get(name))
-            answer = _checked(name, self.parts[name].answer(own), totals[name].shape)
+            answer = self._ask(name, visit._replace(after=saved.get(name)), totals[name].shape)
             totals[name] += shares[name] * answer.earnings
             directions = _plus(directions, shares[name], answer.directions)
             end = _plus(end, shares[name], answer.end)
@@ -101,17 +102,35 @@ class Server:
         if absent := [name for name in cohort if name not in self.parts]:
             weights, own = [shares[name] for name in absent], visit._replace(after=after)
             size = round(np.average([self.sizes[name] for name in absent], weights=weights))
-            answer = self.stand_in.answer(own._replace(seed=self._seed(number, "")), size)
+            answer = self.stand_in.answer(own._replace(seed=self._seeds(number, "")[0]), size)
             directions, end = _plus(directions, sum(weights), answer.directions), None
         for name in cohort if saved.keys() >= shares.keys() else ():
             sent = _plus(sent, shares[name], saved[name])
         assert directions is not None
         return directions, doubts.Fit.of(visit.before, after, end, sent, reach)
 
-    def _seed(self, number: int, name: Id) -> int:
+    def _ask(self, name: Id, visit: Visit, shape: tuple[int, ...]) -> Answer:
+        """The mean over the shuffles. Its `end` is that of one, as real training's was."""
+        earnings, directions, end = np.zeros(shape), {}, {}
+        for seed in self._seeds(visit.round, name):
+            own, change, end = self.parts[name].answer(visit._replace(seed=seed))
+            if np.shape(own) != shape:
+                raise InputError(
+                    f"the client {name!r} answered with earnings of shape {np.shape(own)}, "
+                    f"not {shape}"
+                )
+            earnings += own / self.shuffles
+            directions = _plus(directions, 1 / self.shuffles, change)
+        return Answer(earnings, directions, end)
+
+    def _seeds(self, number: int, name: Id) -> list[int]:
         """A client's shuffles do not depend on who else there is."""
         code = np.asarray(Roster.of([name]).codes)[0].tolist()
-        return int(np.random.SeedSequence([self.seed, number, *code]).generate_state(1)[0])
+        return (
+            np.random.SeedSequence([self.seed, number, *code])
+            .generate_state(self.shuffles)
+            .tolist()
+        )
 
 
 def _losses(parts: Sequence[Any], last: tuple[Flat, Flat]) -> np.ndarray:
@@ -120,13 +139,3 @@ def _losses(parts: Sequence[Any], last: tuple[Flat, Flat]) -> np.ndarray:
 
 def _plus(total: Flat | None, share: float, part: Flat) -> Flat:
     return {name: share * part[name] + (total[name] if total else 0) for name in part}
-
-
-def _checked(name: Id, answer: Any, shape: tuple[int, ...]) -> Answer:
-    answer = Answer(*answer)
-    if np.shape(answer.earnings) != shape:
-        raise InputError(
-            f"the client {name!r} answered with earnings of shape {np.shape(answer.earnings)}, "
-            f"not {shape}"
-        )
-    return answer
