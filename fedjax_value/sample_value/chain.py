@@ -43,7 +43,7 @@ def carry_forward(
 
 
 def many_steps(
-    eigenvalues: Float[Array, "*k"], rate: Array, steps: Array
+    eigenvalues: Float[Array, "*k"], rate: Array, steps: Array | int
 ) -> tuple[Float[Array, "*k"], Float[Array, "*k"]]:
     """What S steps of SGD do along an eigenvector, with x = ηλ: e = (1 − x)^S − 1 and o.
 

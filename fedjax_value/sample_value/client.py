@@ -117,12 +117,15 @@ class ClientSide:
         totals = jnp.zeros((self.capacity, *shape))
         return self.local.run(self.params, self.clients, task, watch=watch, notes=totals)[1]
 
+    def before_last_step(self, task: Task, update: PyTree) -> PyTree:
+        """About where the last gradient was taken. The one step matters if there are few."""
+        part = 1 - 1 / jnp.maximum(self.local.steps(task.size), 1)
+        return trees.shift(self.params, jax.tree.map(lambda leaf: part * leaf, update))
+
     def final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Array) -> Array:
         """(ηS/n) ∇ℓ(last model, z)·direction for each sample, a slice of them at a time."""
         steps, tangents = self.local.steps(task.size), jax.vmap(self._tree)(directions)
-        # The last gradient is taken one step short of the final model, which matters if S is small.
-        last = jax.tree.map(lambda leaf: (1 - 1 / jnp.maximum(steps, 1)) * leaf, update)
-        params = trees.shift(self.params, last)
+        params = self.before_last_step(task, update)
         width = min(_ROWS_AT_ONCE, self.capacity)
 
         def add(part: Array, totals: Array) -> Array:

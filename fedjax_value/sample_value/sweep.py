@@ -89,7 +89,7 @@ def _sweep(options: Options, clients: Clients, count: int, state: RippleState) -
             directions, rest = jnp.stack([past.gradient, later]), None
             if past.taken is not None:
                 directions, rest, of_state = _served(options.fed, side, past, directions, of_state)
-            work = Partial(_visit, side, Static(_size(options)), directions, settle)
+            work = Partial(_visit, side, Static(options.superseded), directions, settle)
             earnings, changes = options.each(work, (past.tasks, past.sent, past.rates), past)
             later = _carried(directions, past.shares, changes, rest)
             return later, of_state, when(settle, lambda a: a.credit(past, earnings), accounts)
@@ -101,12 +101,6 @@ def _sweep(options: Options, clients: Clients, count: int, state: RippleState) -
     *_, accounts = fold(back, last, items[::-1])
     rounds = (state.blank,) * count + state.window[count:]
     return dataclasses.replace(state, accounts=accounts, window=rounds)
-
-
-def _size(options: Options) -> tuple[int, int]:
-    if options.superseded:
-        return _SUPERSEDED
-    return damping.PLAIN if options.fed.local.optimizer is None else damping.SCALED
 
 
 @jax.jit
@@ -128,7 +122,7 @@ def _served(
 
 def _visit(
     side: ClientSide,
-    size: Static,
+    superseded: Static,
     directions: Float[Array, "2 d"],
     settle: Array,
     item: tuple[Task, PyTree, Array | None],
@@ -137,12 +131,14 @@ def _visit(
 
     Returns its samples' drop and ripple terms if `settle`, and (J_k − I)·u.
     """
-    task, update, own = item[0], side.update(*item[:2]), item[2]
-    if side.local.optimizer is not None:
-        own = rates.of_client(side, (task, update)) if own is None else own
-        side = dataclasses.replace(side, local=dataclasses.replace(side.local, learning_rate=1.0))
-    felt, change = damping.through_training(side, (task, update), directions, size.value, own)
-    return side.final_terms(task, update, felt, settle), change
+    local, own = side.local, item[2]
+    arguments = side, (item[0], side.update(*item[:2])), directions, settle
+    if local.optimizer is not None:
+        own = rates.of_client(*arguments[:2]) if own is None else own
+        return damping.on_average(*arguments, damping.SCALED, own)
+    if superseded.value or local.proximal is not None:
+        return damping.on_average(*arguments, _SUPERSEDED if superseded.value else damping.PLAIN)
+    return damping.in_order(*arguments)
 
 
 @jax.jit

@@ -21,6 +21,19 @@ def test_a_short_run_applies_a_function_of_the_operator_also_past_a_breakdown(sp
 
 
 @pytest.mark.slow
+def test_sweep_tells_a_round_s_last_samples_from_its_first():
+    """Each step leaves 0.7 of a change, so a sample's effect depends on when it was used."""
+    y = np.random.default_rng(0).normal(size=12).astype("f4")
+    fed = fv.fedavg(regression, learning_rate=0.3, batch_size=1, local_epochs=1, loss=squared)
+    ones = np.ones((12, 1), "f4")
+    arguments = fed, jnp.zeros(1), fv.Clients.from_arrays([(ones, 9 * y)]), (ones, y + 30), KEY
+    exact = fv.exact_influence(*arguments, rounds=1).values
+    found = fv.ripple_shapley(*arguments, rounds=1, variant="sweep").values
+    unordered = fv.ripple_shapley(*arguments, rounds=1).values
+    assert relative_error(found, exact) < relative_error(unordered, exact) / 2
+
+
+@pytest.mark.slow
 def test_corrected_damps_a_sample_by_its_own_client_s_curvature():
     """Each client is curved only where the other is flat, so their mean suits neither."""
     rng = np.random.default_rng(0)
