@@ -33,7 +33,7 @@ NAMES = (
 class Methods:
     """The methods for one federation. `sizes` has Ripple's depth, rank and subspace."""
 
-    def __init__(self, fed: fv.FedAvg, f: Federation, rounds: int, sizes: dict[str, int]) -> None:
+    def __init__(self, fed: fv.FedAvg, f: Federation, rounds: int, sizes: dict[str, Any]) -> None:
         self.fed, self.f, self.rounds, self.sizes = fed, f, rounds, sizes
         self.arguments = fed, f.params, f.clients, f.validation, f.key
 

@@ -103,7 +103,7 @@ def ripple(
         rank: Pairs in each sketch of the curvature. Past 10, "corrected" takes at most a fifth
             of `subspace`.
         subspace: Directions in the shared basis.
-        variant: "sweep" is the cheapest and the nearest to retraining; it ignores `rank` and
+        variant: "sweep" is the smallest and the nearest to retraining; it ignores `rank` and
             `subspace`. "corrected" also gives prices and trajectories. "published" is the paper's.
         validation: For "published": "local" takes the drop term on each client's own data.
         held_out: Those data, under the same ids. Without them, "local" weights the shared rows to
