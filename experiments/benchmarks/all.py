@@ -24,7 +24,9 @@ SCRIPTS = {
     "whole_run": ("--tables training --users 8 --rounds 10 --repeats 1",) * 2,
     "duo_table": ("--users 10 --repeats 1 --patience 2", "--users 50 --repeats 1 --patience 2"),
     "ripple_table": ("--rounds 20 --slow-rounds 2 --no-published",) * 2,
-    "cold": ("--seeds 0",) * 2,
+    "labels": ("--cases flipped --repeats 1 --rounds 10",) * 2,
+    "checkpoints": ("--cases one-epoch --repeats 1 --rounds 5",) * 2,
+    "cold": ("--seeds 0 --script score --clients 5", "--seeds 0"),
     "scale": ("--curves clients rounds --smallest", "--curves clients --largest"),
     "estimators": ("--tables coverage --seeds 10",) * 2,
     "kills": ("--kills 1",) * 2,
@@ -38,7 +40,7 @@ class All:
     out: Path | None = None
     """The Markdown file for the tables. The default is a new one under runs/."""
     only: tuple[str, ...] = ()
-    """Run only these: tests, or the names of scripts in this folder."""
+    """Run only these: tests, or the names of the scripts."""
 
 
 def main(options: All) -> None:
@@ -52,7 +54,8 @@ def main(options: All) -> None:
     workers = str(min(os.cpu_count() or 1, 8))
     steps = {"tests": ["-m", "pytest", "-q", "-n", workers, "--tb=short", *tests]}
     for name, flags in SCRIPTS.items():
-        steps[name] = [f"{name}.py", *flags[backend != "cpu"].split()]
+        script = f"{name}.py" if (HERE / f"{name}.py").exists() else f"../{name}.py"
+        steps[name] = [script, *flags[backend != "cpu"].split()]
 
     out = options.out or Path("runs", f"benchmarks-{backend}-{time.strftime('%Y%m%d-%H%M%S')}.md")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,8 @@ class Flipped(Options):
     depth: int = 20
     """For how many rounds a sample's effect is followed."""
     rank: int = 20
-    """Eigenpairs in each sketch of the curvature."""
+    """Eigenpairs in each sketch of the curvature. Past 10, corrected takes at most a fifth of
+    --subspace."""
     subspace: int = 50
     """Directions in the shared basis."""
     seed: int = 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_value.commands import console, flipped, label_checks
+from fedjax_value.commands import console, flipped, label_checks, programs
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.federation import Federation, natural_users
 from fedjax_value.commands.options import Resuming, Scoring, with_preset
@@ -34,11 +34,12 @@ class Ripple(Budget, Scoring, Resuming, flipped.Flipped):
     """The share of the training labels that are changed to a random other class: 0.1, or none if
     the data set has its own clients."""
     variant: str = "corrected"
-    """corrected, sweep (fastest, nearest to retraining) or published."""
+    """corrected (the paper's subspace and chain), sweep (nearest to retraining) or published."""
     validation: str = "shared"
     """For published: shared, or local for validation rows in each client's own mix of labels."""
 
 
+@programs.kept()
 def main(given: Ripple) -> None:
     """Run the experiment and write its folder."""
     options = with_preset(given, flipped.PRESETS)

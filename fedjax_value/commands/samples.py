@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_value.api import value_samples
-from fedjax_value.commands import console, hugging_face, own_code, sample_files
+from fedjax_value.commands import console, hugging_face, own_code, programs, sample_files
 from fedjax_value.commands.options import Output, check_seed
 from fedjax_value.commands.score import LOSSES
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
@@ -69,6 +69,7 @@ class Samples(Output):
     """Fixes those orders."""
 
 
+@programs.kept()
 def main(options: Samples) -> None:
     """Value the samples, and write the folder."""
     _check(options)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fedjax_value.client_value.whole_run.study import WholeRunStudy, check_study
-from fedjax_value.commands import console, consortium, predictions, retraining, row_values
+from fedjax_value.commands import console, consortium, predictions, programs, retraining, row_values
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.learners import Learning
 from fedjax_value.commands.options import Output, Resuming, check_seed, metric_for
@@ -71,6 +71,7 @@ class Value(Resuming, Reading, Learning, Budget, Output, Source):
     """Fixes the held-out rows and the training."""
 
 
+@programs.kept()
 def main(options: Value) -> None:
     """Value the clients, and write the folder."""
     _check(options)
