@@ -27,6 +27,9 @@ if not os.environ.get("TEST_WITH_XLA_OPTIMISATIONS"):
     if jax.__version__.startswith("0.10."):  # Its older code generator compiles a third faster.
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+# PyTorch's threads would spin while they wait for a core that the other worker is using.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 _compilations = []
 
 

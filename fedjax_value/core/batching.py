@@ -246,7 +246,8 @@ def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
 
 def _largest(*arguments: PyTree) -> int:
     """The bytes of the largest. They often hold the same arrays, so their sum would be too high."""
-    parts = jax.tree.leaves(arguments, lambda node: isinstance(node, Partial))
+    shapes = jax.eval_shape(lambda: arguments)
+    parts = jax.tree.leaves(shapes, lambda node: isinstance(node, Partial))
     return max(map(trees.num_bytes, parts))
 
 

@@ -78,7 +78,8 @@ def shapley(
     members = jnp.where(inner[:, None] & active, masks - (sizes / players)[:, None], 0)
     spreads = trees.ratio(inner * sizes * (players - sizes), players * (players - 1.0))
     # The share of its size's coalitions that the sample leaves out. The rest are drawn with return.
-    unseen = jnp.where(sizes == 2, 1 - trees.ratio(drawn, players * (players - 1) // 2), 1)
+    pairs = players * (players - 1) // 2
+    unseen = jnp.where(sizes == 2, trees.ratio(pairs - drawn, pairs), 1)
     unseen = jnp.where(inner & (sizes > 1) & (sizes < players - 1), unseen, 0)
     # A coalition's weight in the slopes, and the weight that leaves the values the least variance.
     reach = trees.ratio(1.0, spreads * (drawn - (unseen > 0)) * (players - 1))
