@@ -9,21 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import pandas as pd
-from common.jobs import work_through
+from common import cases
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import console, flipped
-from fedjax_value.commands.options import Resuming, check_seed, with_preset
+from fedjax_value.commands import flipped
+from fedjax_value.commands.options import Resuming
 from fedjax_value.core import trees
-from fedjax_value.core.checks import check_choice, check_count
-from fedjax_value.results import folder, scores, tables
+from fedjax_value.results import scores
 
-PRESETS = {
-    "quick": flipped.PRESETS["quick"] | {"users": 10, "samples": 2000, "validation_rows": 500},
-    "paper": flipped.PRESETS["paper"],
-}
 CASES: dict[str, dict[str, Any]] = {
     "sgd": {},
     "one-epoch": {"learning_rate": 0.05, "batch_size": 32, "local_epochs": 1},
@@ -106,23 +100,8 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
 
 
 def main(given: Checkpoints) -> None:
-    options = with_preset(given, PRESETS)
-    for case in options.cases:
-        check_choice("--cases", case, CASES)
-    check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
-    dataset = flipped.load(options)
-    console.say(f"Data: {dataset.name}")
-
-    def rows(case: str, seed: int) -> list[dict[str, Any]]:
-        return [*measured(options, dataset, case, seed)]
-
-    seeds = range(options.seed, options.seed + options.repeats)
-    jobs = [(case, functools.partial(rows, case, seed)) for case in options.cases for seed in seeds]
-    with folder.resumable("checkpoints", options, dataset, page=False) as (out, _, checkpoint):
-        table = pd.DataFrame([row for job in work_through("run", jobs, checkpoint) for row in job])
-        tables.write(table, out / "summary.csv")
-        means = table.drop(columns="seed").groupby(["case", "asked"], sort=False).mean()
-        console.show_table(means.reset_index().astype(object).fillna(""), "Means over the seeds")
+    options = cases.checked(given, CASES)
+    cases.run("checkpoints", options, measured, by="asked")
 
 
 if __name__ == "__main__":

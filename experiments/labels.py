@@ -1,7 +1,6 @@
 """Label scores at finding wrong labels, beside the free baseline and other libraries."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,21 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
-from common import sample_peers
-from common.jobs import work_through
+from common import cases, sample_peers
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import console, flipped
-from fedjax_value.commands.options import Resuming, check_seed, with_preset
-from fedjax_value.core.checks import InputError, check_choice, check_count
-from fedjax_value.results import folder, scores, tables
+from fedjax_value.commands import flipped
+from fedjax_value.commands.options import Resuming
+from fedjax_value.core.checks import InputError, check_count
+from fedjax_value.results import scores
 
-PRESETS = {
-    "quick": flipped.PRESETS["quick"] | {"users": 10, "samples": 2000, "validation_rows": 500},
-    "paper": flipped.PRESETS["paper"],
-}
 CASES: dict[str, dict[str, Any]] = {
     "flipped": {},
     "even": {"gamma": 100.0},
@@ -108,26 +101,11 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
 
 
 def main(given: Labels) -> None:
-    options = with_preset(given, PRESETS)
-    for case in options.cases:
-        check_choice("--cases", case, CASES)
-    check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
+    options = cases.checked(given, CASES)
     check_count("--turns", options.turns)
     if options.peer and options.model not in ("mlp", "narrow-mlp"):
         raise InputError("--peer needs --model mlp or narrow-mlp, which kronfluence is given")
-    dataset = flipped.load(options)
-    console.say(f"Data: {dataset.name}")
-
-    def rows(case: str, seed: int) -> list[dict[str, Any]]:
-        return [*measured(options, dataset, case, seed)]
-
-    seeds = range(options.seed, options.seed + options.repeats)
-    jobs = [(case, functools.partial(rows, case, seed)) for case in options.cases for seed in seeds]
-    with folder.resumable("labels", options, dataset, page=False) as (out, _, checkpoint):
-        table = pd.DataFrame([row for job in work_through("run", jobs, checkpoint) for row in job])
-        tables.write(table, out / "summary.csv")
-        means = table.drop(columns="seed").groupby(["case", "method"], sort=False).mean()
-        console.show_table(means.reset_index().astype(object).fillna(""), "Means over the seeds")
+    cases.run("labels", options, measured, by="method")
 
 
 if __name__ == "__main__":
