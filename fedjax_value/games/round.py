@@ -26,7 +26,7 @@ from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import Extremes, split_extremes
 from fedjax_value.games.mixture import MixtureGame, OutputGame, checked_sizes, mixture_weights
-from fedjax_value.games.stacks import checked_round, checked_updates, widened
+from fedjax_value.games.stacks import checked_round, widened
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
 """True while a round is being valued whose server has an optimiser."""
@@ -221,7 +221,7 @@ def host_game(
     """
     sizes, (x, y) = checked_sizes(sizes), validation
     model, params = named_model(apply, params), host.writable(params)
-    updates, active = checked_updates(model, params, updates, sizes, execution)
+    updates, sizes, active = checked_round(model, params, updates, sizes, execution)
     params, step = widened(params, updates, lambda p: model.apply(p, x)), as_step(server_step)
     outputs = host.stacked(lambda w: model.apply(host.model_at(params, updates, step, w), x))
     gram = scaled_gram(model.trainable_part(params, updates))

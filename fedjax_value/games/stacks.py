@@ -12,19 +12,11 @@ from jaxtyping import Array
 
 from fedjax_value.core import frozen, trees
 from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
-from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.execution import Execution
 from fedjax_value.core.model import Model
 from fedjax_value.core.round import included
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import checked_sizes
-
-
-def checked_updates(
-    model: Model, params: PyTree, updates: PyTree, sizes: Array, execution: Execution = AUTO
-) -> tuple[PyTree, Array]:
-    """The updates as a game keeps them, and the clients that count."""
-    updates, _, active = checked_round(model, params, updates, sizes, execution)
-    return updates, active
 
 
 def checked_round(

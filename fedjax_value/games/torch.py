@@ -23,7 +23,7 @@ from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import OutputGame, checked_sizes, mixture_weights
 from fedjax_value.games.round import as_step, scaled_gram
-from fedjax_value.games.stacks import checked_updates
+from fedjax_value.games.stacks import checked_round
 
 # The most rows, and outputs, in one forward pass; and the most outputs that are scored at once.
 _MOST_ROWS, _MOST_OUTPUTS = 256, 2**24
@@ -168,7 +168,7 @@ def torch_game(
     sizes, (x, y) = checked_sizes(sizes), trees.to_numpy(tuple(validation))
     count, params = check_samples("the validation set", x, y), host.writable(params)
     model = Model(network, trainable=network.counted)
-    updates, active = checked_updates(model, params, updates, sizes, execution)
+    updates, sizes, active = checked_round(model, params, updates, sizes, execution)
     moving = trees.part_like(updates, params)
     params = trees.overlay(params, jax.tree.map(trees.widened_on_host, moving))
     if rounded := network.rounds([key for key, leaf in updates.items() if leaf is not None]):
