@@ -1,79 +1,82 @@
 """Who helped, and by how much: client and sample values for federated learning, in JAX."""
 
-from fedjax_value import models, policies
-from fedjax_value.accel.rewrite import for_cpu
-from fedjax_value.api import value_clients, value_round, value_samples
-from fedjax_value.client_value.alignment import Screen, class_alignment
-from fedjax_value.client_value.by_class import values_by_class
-from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
-from fedjax_value.client_value.exact import exact_shapley
-from fedjax_value.client_value.fitted import fitted_weights
-from fedjax_value.client_value.path import first_order_values, path_values
-from fedjax_value.client_value.regression import sampled_shapley
-from fedjax_value.client_value.sampling import (
-    complementary_shapley,
-    fedsv,
-    permutation_shapley,
-    random_values,
-)
-from fedjax_value.client_value.semivalues import banzhaf, beta_shapley
-from fedjax_value.client_value.surrogate.shapley import auto_shapley, surrogate_shapley
-from fedjax_value.client_value.surrogate.stand_in import surrogate_game
-from fedjax_value.client_value.truncated import gtg_shapley, tmc_shapley, tmr_shapley
-from fedjax_value.client_value.whole_run import (
-    SummedUpdates,
-    TrainingError,
-    WholeRunStudy,
-    retraining_shapley,
-    whole_run_shapley,
-)
-from fedjax_value.core.checks import InputError, ValuationWarning
-from fedjax_value.core.execution import Execution
-from fedjax_value.core.metrics import (
-    accuracy,
-    auroc,
-    balanced_accuracy,
-    cross_entropy,
-    macro_f1,
-    negative_loss,
-    negative_squared_error,
-    r_squared,
-    squared_error,
-)
-from fedjax_value.core.model import Model
-from fedjax_value.core.round import Estimate, Round
-from fedjax_value.data import scenarios
-from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import flip_labels, noisy_updates
-from fedjax_value.data.partitions import dirichlet_partition, shard_partition
-from fedjax_value.data.sources import Dataset, load_dataset
-from fedjax_value.games.base import Game
-from fedjax_value.games.mixture import OutputGame
-from fedjax_value.games.round import RoundGame, host_game
-from fedjax_value.models.adapters import from_linen, from_nnx
-from fedjax_value.policies.payouts import payouts, payouts_in_cents
-from fedjax_value.results.attribution import Attribution
-from fedjax_value.results.client_values import ClientValues
-from fedjax_value.results.values import Values
-from fedjax_value.sample_value.accounts import SampleValues
-from fedjax_value.sample_value.chain import ripple_chain
-from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
-from fedjax_value.sample_value.influence import exact_influence
-from fedjax_value.sample_value.labels import LabelScores, label_scores
-from fedjax_value.sample_value.lanczos import top_eigenpairs
-from fedjax_value.sample_value.ripple import Ripple, ripple, ripple_shapley
-from fedjax_value.sample_value.saved_run.part import ClientPart
-from fedjax_value.sample_value.subspace import Subspace
-from fedjax_value.sample_value.window import RippleState
-from fedjax_value.training.checkpoint import Checkpoint
-from fedjax_value.training.fedavg import FedAvg, State, fedavg
-from fedjax_value.training.history import Report, Run
-from fedjax_value.training.loop import simulate
-from fedjax_value.training.outside import stack_updates
-from fedjax_value.training.policy import Policy
-from fedjax_value.training.valued import round_game, valued_by
-from fedjax_value.valuation.ledger import Ledger, moving_average
-from fedjax_value.valuation.protocol import Valuation
+from fedjax_value.core import collector as _collector
+
+with _collector.paused():
+    from fedjax_value import models, policies
+    from fedjax_value.accel.rewrite import for_cpu
+    from fedjax_value.api import value_clients, value_round, value_samples
+    from fedjax_value.client_value.alignment import Screen, class_alignment
+    from fedjax_value.client_value.by_class import values_by_class
+    from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
+    from fedjax_value.client_value.exact import exact_shapley
+    from fedjax_value.client_value.fitted import fitted_weights
+    from fedjax_value.client_value.path import first_order_values, path_values
+    from fedjax_value.client_value.regression import sampled_shapley
+    from fedjax_value.client_value.sampling import (
+        complementary_shapley,
+        fedsv,
+        permutation_shapley,
+        random_values,
+    )
+    from fedjax_value.client_value.semivalues import banzhaf, beta_shapley
+    from fedjax_value.client_value.surrogate.shapley import auto_shapley, surrogate_shapley
+    from fedjax_value.client_value.surrogate.stand_in import surrogate_game
+    from fedjax_value.client_value.truncated import gtg_shapley, tmc_shapley, tmr_shapley
+    from fedjax_value.client_value.whole_run import (
+        SummedUpdates,
+        TrainingError,
+        WholeRunStudy,
+        retraining_shapley,
+        whole_run_shapley,
+    )
+    from fedjax_value.core.checks import InputError, ValuationWarning
+    from fedjax_value.core.execution import Execution
+    from fedjax_value.core.metrics import (
+        accuracy,
+        auroc,
+        balanced_accuracy,
+        cross_entropy,
+        macro_f1,
+        negative_loss,
+        negative_squared_error,
+        r_squared,
+        squared_error,
+    )
+    from fedjax_value.core.model import Model
+    from fedjax_value.core.round import Estimate, Round
+    from fedjax_value.data import scenarios
+    from fedjax_value.data.clients import Clients
+    from fedjax_value.data.corruptions import flip_labels, noisy_updates
+    from fedjax_value.data.partitions import dirichlet_partition, shard_partition
+    from fedjax_value.data.sources import Dataset, load_dataset
+    from fedjax_value.games.base import Game
+    from fedjax_value.games.mixture import OutputGame
+    from fedjax_value.games.round import RoundGame, host_game
+    from fedjax_value.models.adapters import from_linen, from_nnx
+    from fedjax_value.policies.payouts import payouts, payouts_in_cents
+    from fedjax_value.results.attribution import Attribution
+    from fedjax_value.results.client_values import ClientValues
+    from fedjax_value.results.values import Values
+    from fedjax_value.sample_value.accounts import SampleValues
+    from fedjax_value.sample_value.chain import ripple_chain
+    from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
+    from fedjax_value.sample_value.influence import exact_influence
+    from fedjax_value.sample_value.labels import LabelScores, label_scores
+    from fedjax_value.sample_value.lanczos import top_eigenpairs
+    from fedjax_value.sample_value.ripple import Ripple, ripple, ripple_shapley
+    from fedjax_value.sample_value.saved_run.part import ClientPart
+    from fedjax_value.sample_value.subspace import Subspace
+    from fedjax_value.sample_value.window import RippleState
+    from fedjax_value.training.checkpoint import Checkpoint
+    from fedjax_value.training.fedavg import FedAvg, State, fedavg
+    from fedjax_value.training.history import Report, Run
+    from fedjax_value.training.loop import simulate
+    from fedjax_value.training.outside import stack_updates
+    from fedjax_value.training.policy import Policy
+    from fedjax_value.training.valued import round_game, valued_by
+    from fedjax_value.valuation.ledger import Ledger, moving_average
+    from fedjax_value.valuation.protocol import Valuation
 
 __all__ = [
     "Attribution",

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import tyro
-
-from fedjax_value.commands import console, duo, report, ripple, samples, score, value
-from fedjax_value.core import stopping
+from fedjax_value.core import collector, stopping
 from fedjax_value.core.checks import InputError
-from fedjax_value.results.folder import SAVED, Finished
+
+with collector.paused():
+    import tyro
+
+    from fedjax_value.commands import console, duo, report, ripple, samples, score, value
+    from fedjax_value.results.folder import SAVED, Finished
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ def launch(
     prog: str | None = None,
 ) -> None:
     """Parse the flags and run a command. Bad input ends in one line and a non-zero exit."""
+    collector.skip_at_exit()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A client's name need not suit its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,6 +1,6 @@
 """Swap the convolutions and pooling inside any JAX function for forms that suit a CPU.
 
-Inside a loop, the gradient of `lax.conv` misses XLA's fast CPU kernel and runs some 60 times
+Inside a loop, the gradient of `lax.conv` misses XLA's fast CPU kernel and runs many times
 slower. Users' own models meet that too, so the cure works on the traced program, not on a layer.
 """
 

@@ -55,9 +55,9 @@ class Evaluator:
         product = Partial(_first_layer, self.model, params, x)
         execution = self.execution
         if execution.on_cpu:
-            # Even there, one wide product is twice as fast as a product for each client.
+            # Even there, wide products beat one for each client, if they stay in the cache.
             execution = dataclasses.replace(
-                execution, mode="vmap", memory=min(execution.budget, 2**30)
+                execution, mode="vmap", memory=min(execution.budget, 2**28)
             )
         own, matrices[position] = matrices[position], None
         outputs = None if own is None else batched_map(Partial(_bounded, product), own, execution)

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.core
@@ -69,12 +69,12 @@ def batched_map(
 
     # XLA runs a program's loops one after another, and spreads only large operations over the
     # cores. Programs that are called from different threads do run side by side.
-    hands, places = _deal(xs, cost, workers)
+    hands, places = _deal(np.ones(count) if cost is None else np.asarray(cost), workers, np)
     # Compiled here, because JAX's settings are local to the calling thread.
-    program = _map.lower(*functions, *hands[0], execution).compile()
+    program = _play.lower(*functions, xs, *hands[0], execution).compile()
 
     def play(hand: Any) -> PyTree:
-        return jax.block_until_ready(program(*functions, *hand))
+        return jax.block_until_ready(program(*functions, xs, *hand))
 
     others = _threads().map(play, hands[1:])
     return _gather([play(hands[0]), *others], places)
@@ -100,9 +100,9 @@ def _sharded(
     alone = dataclasses.replace(execution, mesh=None, workers=1)
 
     def play(fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None) -> PyTree:
-        hands, places = _deal(xs, cost, mesh.size)
+        hands, places = _deal(jnp.ones(trees.length(xs)) if cost is None else cost, mesh.size, jnp)
         hand = trees.take(trees.stack(hands), jax.lax.axis_index(mesh.axis_names))
-        results = _map(fn, prepare, *hand, alone)
+        results = _play(fn, prepare, xs, *hand, alone)
         return trees.take(jax.lax.all_gather(results, mesh.axis_names, tiled=True), places)
 
     whole = PartitionSpec()
@@ -110,10 +110,23 @@ def _sharded(
     return shared(fn, prepare, xs, cost)
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _map(
-    fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None, execution: Execution
+@functools.partial(jax.jit, static_argnums=5)
+def _play(
+    fn: Callable, prepare: Callable, xs: PyTree, hand: Array, wanted: Array, execution: Execution
 ) -> PyTree:
+    return _map(fn, prepare, trees.take(xs, hand), wanted, execution, in_order=True)
+
+
+@functools.partial(jax.jit, static_argnames=("execution", "in_order"))
+def _map(
+    fn: Callable,
+    prepare: Callable,
+    xs: PyTree,
+    cost: Array | None,
+    execution: Execution,
+    in_order: bool = False,
+) -> PyTree:
+    """The map on one device and thread. `in_order` says that the dearest items come first."""
     count = trees.length(xs)
     one = jax.jit(lambda item: fn(item))  # Traced once, however often it is inspected below.
     item = _member(jax.eval_shape(lambda chunk: prepare(chunk), _stacked(_member(xs), 1)))
@@ -131,9 +144,10 @@ def _map(
             (items, wanted),
         )
 
-    held = trees.num_bytes(_stacked(result, count)) + _largest(fn, prepare, xs)
-    most = execution.chunk or _chunk_size(one, item, execution, held)
     wanted = jnp.ones(count, bool) if cost is None else cost > 0
+    if execution.on_cpu and cast(Partial, prepare).func is _same:  # No chunk would be held.
+        return run(xs, wanted)
+    most = execution.chunk or _chunk_size(one, item, execution, count, _largest(fn, prepare, xs))
     if isinstance(fn, Loop) and not execution.on_cpu:
         lanes = min(most, count if execution.chunk else round(fn.lanes_each * count))
         return packed(fn, prepare(xs), wanted, max(lanes, 1))
@@ -141,7 +155,8 @@ def _map(
     if size == count:
         return run(xs, wanted)
     # Indices past the end fill the last chunk. They read the last item, and write nothing.
-    order = jnp.pad(_by_cost(cost, count), (0, -count % size), constant_values=count)
+    order = jnp.arange(count) if in_order or cost is None else _by_cost(cost, jnp)
+    order = jnp.pad(order, (0, -count % size), constant_values=count)
 
     def fill(results: PyTree, index: Array) -> tuple[PyTree, None]:
         source = jnp.minimum(index, count - 1)
@@ -156,19 +171,20 @@ def _map(
     return jax.lax.scan(fill, _zeros(_stacked(result, count)), order.reshape(-1, size))[0]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _deal(xs: PyTree, cost: Array | None, workers: int) -> tuple[list[Any], Array]:
-    """Equally long hands of (items, costs), and each item's place in their concatenation."""
-    count = trees.length(xs)
-    order = jnp.pad(_by_cost(cost, count), (0, -count % workers), constant_values=count)
+def _deal(cost: Any, workers: int, xp: Any) -> tuple[list[Any], Any]:
+    """Equally long hands of (positions, which are wanted), and each item's place among them all.
+
+    `xp` is NumPy or JAX's.
+    """
+    count = len(cost)
+    order = xp.pad(_by_cost(cost, xp), (0, -count % workers), constant_values=count)
     # Dealing back and forth, from the dearest item down, evens out the hands' costs. The
     # pattern is made in NumPy, since JAX 0.11 miscompiles this reversal in place on a CPU.
     turns = np.arange(len(order)).reshape(-1, workers)
     turns[1::2] = turns[1::2, ::-1]
-    order = order[turns.T]
-    costs = jnp.append(jnp.ones(count) if cost is None else cost, 0)
-    hands = [(trees.take(xs, jnp.minimum(hand, count - 1)), costs[hand]) for hand in order]
-    return hands, jnp.argsort(order.ravel())[:count]
+    order, wanted = order[turns.T], xp.append(cost > 0, False)
+    hands = [(xp.minimum(hand, count - 1), wanted[hand]) for hand in order]
+    return hands, xp.argsort(order.ravel())[:count]
 
 
 @jax.jit
@@ -182,8 +198,8 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="fedjax_value")
 
 
-def _by_cost(cost: Array | None, count: int) -> Array:
-    return jnp.arange(count) if cost is None else jnp.argsort(-cost.astype(jnp.float32))
+def _by_cost(cost: Any, xp: Any) -> Any:
+    return xp.argsort(-cost.astype(np.float32), stable=True)
 
 
 def _same(chunk: PyTree) -> PyTree:
@@ -251,10 +267,12 @@ def _largest(*arguments: PyTree) -> int:
     return max(map(trees.num_bytes, parts))
 
 
-def _chunk_size(fn: Callable[[Any], Any], item: PyTree, execution: Execution, taken: int) -> int:
+def _chunk_size(fn: Callable, item: PyTree, execution: Execution, count: int, inputs: int) -> int:
+    result = jax.eval_shape(fn, item)
+    taken = inputs + count * trees.num_bytes(result)
     allowed = min(execution.budget * _CHUNK_SHARE, execution.room(taken)) / execution.num_workers
     if execution.on_cpu:  # Items run in turn, so only they and their results pile up.
-        held = trees.num_bytes((item, jax.eval_shape(fn, item)))
+        held = trees.num_bytes((item, result))
         return min(_CPU_CHUNK, int(min(allowed, _CPU_BYTES) // max(held, 1)))
     return int(allowed // max(working_bytes(fn, item), 1))
 

@@ -135,7 +135,12 @@ class RoundGame(MixtureGame):
         return split_extremes(results, True, rest)
 
     def cosines(self) -> Float[Array, " n"]:
-        return _cosines(self.weights(self.active), self._directions())
+        shares, updates = self.weights(self.active), self._directions()
+        if self.execution.on_cpu and is_concrete(shares, updates):
+            cosines, sound = _unscaled_cosines(shares, updates)
+            if sound:
+                return cosines
+        return _cosines(shares, updates)
 
     def inner_products(self) -> Float[Array, "n n"]:
         return scaled_gram(self._directions())
@@ -233,6 +238,18 @@ def host_game(
 @jax.jit
 def _cosines(shares: Array, updates: PyTree) -> Array:
     return trees.cosines(updates, trees.mix(shares, updates))
+
+
+@jax.jit
+def _unscaled_cosines(shares: Array, updates: PyTree) -> tuple[Array, Array]:
+    """The same in a fifth of the time, and whether float32 had the range for the squares."""
+    mean = trees.mix(shares, updates)
+    own = sum(jnp.einsum("ni,ni->n", m, m, precision=trees.FULL) for m in trees.rows(updates))
+    dots = trees.dots(updates, mean)
+    squares = jnp.append(own, sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(mean)))
+    lengths, in_range = jnp.sqrt(squares), (squares > 1e-18) & (squares < 1e30)
+    sound = (in_range | jnp.append(shares == 0, False)).all()
+    return trees.ratio(dots, lengths[:-1] * lengths[-1]), sound
 
 
 @jax.jit

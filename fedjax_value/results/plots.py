@@ -6,11 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from fedjax_value.results import scores
 
@@ -32,6 +29,11 @@ def canvas(
     path: Any, title: str, rows: int = 1, columns: int = 1, size: Any = None, **options: Any
 ) -> Iterator[Any]:
     """Axes in the project's style, saved to `path` when the block ends."""
+    # Imported here, so that a command starts its work half a second sooner.
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullFormatter
+
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         # A name in a script that the font lacks is drawn as boxes. The tables have it whole.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -85,7 +87,7 @@ def by_round(table: pd.DataFrame, column: str, label: str, path: Path, title: st
     with canvas(path, title) as ax:
         ax.plot(table["round"], table[column], color=GOOD, marker="o" if len(table) < 30 else None)
         ax.set(xlabel="round", ylabel=label, ylim=(-0.02, 1.02))
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.locator_params("x", integer=True, min_n_ticks=1, nbins=10)
 
 
 def metric_by_round(scores: Any, label: str, path: Any) -> None:
@@ -93,7 +95,7 @@ def metric_by_round(scores: Any, label: str, path: Any) -> None:
     with canvas(path, "") as ax:
         ax.plot(np.asarray(scores), color=GOOD, marker="o" if len(scores) < 30 else None)
         ax.set(xlabel="round", ylabel=label)
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.locator_params("x", integer=True, min_n_ticks=1, nbins=10)
 
 
 def totals_by_round(history: pd.DataFrame, ranking: Sequence[str], path: Any) -> None:
@@ -108,7 +110,7 @@ def totals_by_round(history: pd.DataFrame, ranking: Sequence[str], path: Any) ->
         title = "the highest and lowest" if len(others) else "client"
         ax.legend(marks, _short(named), title=title, loc="upper left", bbox_to_anchor=(1, 1))
         ax.set(xlabel="round", ylabel="total so far")
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.locator_params("x", integer=True, min_n_ticks=1, nbins=10)
 
 
 def _short(names: Any) -> list[str]:
@@ -120,6 +122,8 @@ def partition(
     counts: np.ndarray, classes: Sequence[str], path: Path, title: str, names: Any = None
 ) -> None:
     """A bubble for each client and class, whose area follows `counts[client, class]`."""
+    from matplotlib.ticker import MaxNLocator
+
     with canvas(path, title, size=(10, 4.5)) as ax:
         clients, labels = np.nonzero(counts)
         largest = np.clip(min(1100 / counts.shape[0], 260 / counts.shape[1]), 5, 30) ** 2
@@ -130,7 +134,7 @@ def partition(
         if len(classes) <= 25:
             ax.set_yticks(range(len(classes)), _short(classes))
         ax.set(xlabel="client", ylabel="class", ylim=(-0.7, len(classes) - 0.3))
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.locator_params("x", integer=True, min_n_ticks=1, nbins=10)
         if names is not None and len(names) <= 80:
             ax.set_xticks(range(len(names)), _short(names), rotation=90, fontsize=7)
         marks = MaxNLocator(4, integer=True)

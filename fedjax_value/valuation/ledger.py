@@ -52,8 +52,17 @@ class Ledger:
         check_range("beta", beta, 0, 1)
         roster = ids.roster if isinstance(ids, Clients) else ids
         roster = roster if isinstance(roster, Roster) else Roster.of(roster)
-        zeros, beta = jnp.zeros(len(roster.codes)), jnp.asarray(beta, float)
-        return cls(zeros + average, zeros, zeros, zeros, zeros.astype(jnp.int32), beta, roster)
+        zeros = np.zeros(len(roster.codes))  # JAX would compile for each number of clients.
+        accounts = (
+            zeros + average,
+            zeros,
+            zeros,
+            zeros,
+            zeros.astype(np.int32),
+            np.float64(0) + beta,
+        )
+        placed: Any = jax.device_put(accounts)
+        return cls(*placed, roster=roster)
 
     @property
     def ids(self) -> tuple[Id, ...]:
