@@ -65,17 +65,22 @@ class Objective:
         sums, counts = map_rows(part, data, self.execution)
         return trees.widen(sums).sum() / counts.sum() * self.soundness(params, data)
 
-    @jax.jit
     def gradient(self, params: PyTree, data: Any) -> PyTree:
-        """∇L in the trainable leaves, taken a slice of rows at a time."""
+        """∇L in the trainable leaves."""
+        return self.value_and_gradient(params, data)[1]
+
+    @jax.jit
+    def value_and_gradient(self, params: PyTree, data: Any) -> tuple[Array, PyTree]:
+        """Both from one pass, a slice of rows at a time."""
 
         def part(rows: Any, real: Array) -> PyTree:
             def total(trainable: PyTree) -> tuple[Array, Array]:
                 sums, counts = self.by_sample(trainable, params, rows)
-                return jnp.where(real, sums, 0).sum(), (real * counts).sum()
+                return trees.widen(jnp.where(real, sums, 0)).sum(), (real * counts).sum()
 
-            found = jax.grad(total, has_aux=True)(self.model.trainable_part(params))
+            found = jax.value_and_grad(total, has_aux=True)(self.model.trainable_part(params))
             return jax.tree.map(trees.widen, found)
 
-        total, count = sum_rows(part, data, self.execution)
-        return jax.tree.map(lambda leaf: leaf / count * self.soundness(params, data), total)
+        (loss, count), gradient = sum_rows(part, data, self.execution)
+        soundness = self.soundness(params, data)
+        return jax.tree.map(lambda leaf: leaf / count * soundness, (loss, gradient))

@@ -124,22 +124,22 @@ class ClientSide:
 
     def final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Array) -> Array:
         """(ηS/n) ∇ℓ(last model, z)·direction for each sample, a slice of them at a time."""
-        steps, tangents = self.local.steps(task.size), jax.vmap(self._tree)(directions)
+        steps, tangents = self.local.steps(task.size), [*map(self._tree, directions)]
         params = self.before_last_step(task, update)
         width = min(_ROWS_AT_ONCE, self.capacity)
+        # Forward mode has only forward convolutions, which a CPU runs fastest as they are.
+        native = dataclasses.replace(self.local.execution, patches=False)
+        objective = dataclasses.replace(self.local.objective, execution=native)
 
         def add(part: Array, totals: Array) -> Array:
             slots = part * width + jnp.arange(width)
             rows = task.start + jnp.minimum(slots, task.size - 1)
             data = trees.take((self.clients.x, self.clients.y), rows)
-
-            def slopes(tangent: PyTree) -> Array:
-                losses = functools.partial(self.local.objective.losses, params=params, data=data)
-                return jax.jvp(losses, (self.trainable(params),), (tangent,))[1]
-
+            losses = functools.partial(objective.losses, params=params, data=data)
+            slopes = jax.linearize(losses, self.trainable(params))[1]
             slots = jnp.where(slots < task.size, slots, self.capacity)
-            return totals.at[slots].set(jax.vmap(slopes, out_axes=1)(tangents), mode="drop")
+            return totals.at[slots].set(jnp.stack([*map(slopes, tangents)], 1), mode="drop")
 
-        totals = jnp.zeros((self.capacity, trees.length(tangents)))
+        totals = jnp.zeros((self.capacity, len(tangents)))
         slopes = jax.lax.fori_loop(0, largest(wanted * -(-task.size // width)), add, totals)
         return trees.ratio(self.local.learning_rate * steps * slopes, task.size)

@@ -113,7 +113,7 @@ def empty(
     params, tasks = frozen.hollow(server.params, moving), options.fed.tasks(server, clients, cohort)
     blank = Past(params, jnp.int32(-1), cohort, tasks, jnp.zeros(width), gradient, zeros)
     accounts, window = Accounts.start(clients, 2, rounds), (blank,) * options.depth
-    loss = options.fed.local.objective.value(server.params, options.data)
+    loss = options.fed.local.objective.value_and_gradient(server.params, options.data)[0]
     stability = None if options.superseded else Stability.start(loss)
     return RippleState(server, accounts, window, blank, None, None, None, None, stability)
 
@@ -132,7 +132,8 @@ def admit(
             "pass cohort_size= to init"
         )
     round, moving = _padded(round, width), frozen.solid(blank.params)
-    gradient = trees.ravel(fed.local.objective.gradient(server.params, options.data))
+    loss, gradient = fed.local.objective.value_and_gradient(server.params, options.data)
+    gradient = trees.ravel(gradient)
     tasks = fed.tasks(State(None, server.key, round.index), clients, round.cohort)
     params = frozen.hollow(round.params, trees.part_like(moving, round.params))
     floats = trees.floats(round.params, round.params)
@@ -141,7 +142,6 @@ def admit(
     kept = past if blank.updates is not None else dataclasses.replace(past, updates=None)
     state = dataclasses.replace(state, server=server, window=(*state.window[1:], kept))
     if state.stability is not None:
-        loss = fed.local.objective.value(server.params, options.data)
         stability = state.stability.after(loss, round.sizes, past.shares)
         state = dataclasses.replace(state, stability=stability)
     return state, past
