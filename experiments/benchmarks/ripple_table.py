@@ -38,6 +38,8 @@ class RippleTable(timing.Data):
     only: tuple[str, ...] = ()
     """Time only these beside plain training, such as sweep, exact_influence, FedSV or PyTorch."""
     repeats: int = 1
+    no_warm_up: bool = False
+    """Run each just once, and take its compiling off the clock. That suits the CNN."""
     processor_time: bool = False
     """Count the process's own seconds, for a busy machine. Pin it to one core."""
     scaling: bool = False
@@ -118,15 +120,16 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
     }
     clock = time.process_time if options.processor_time else time.perf_counter
     laps, compiling = {name: [] for name in runs}, {}
-    for lap in range(options.repeats + 1):
-        for name, run in runs.items():
-            if lap:
-                laps[name].append(cumulative(run, lengths[name], clock))
-                print(f"{name}: {laps[name][-1][-1]:.1f} s", flush=True)
-            else:  # A first run compiles. Ripple's window and AFedSV+'s cohorts vary in shape.
-                before, windowed = log.seconds, name.strip("`") in (*VARIANTS, "AFedSV+")
-                cumulative(run, min(lengths[name], 20) if windowed else 1)
-                compiling[name] = log.seconds - before
+    for name, run in runs.items():  # Ripple's window and AFedSV+'s cohorts vary in shape.
+        before, windowed = log.seconds, name.strip("`") in (*VARIANTS, "AFedSV+")
+        if options.no_warm_up:
+            laps[name].append(cumulative(run, lengths[name], lambda: clock() - log.seconds))
+        else:
+            cumulative(run, min(lengths[name], 20) if windowed else 1)
+        compiling[name] = log.seconds - before
+    for name in [*runs] * (0 if options.no_warm_up else options.repeats):
+        laps[name].append(cumulative(runs[name], lengths[name], clock))
+        print(f"{name}: {laps[name][-1][-1]:.1f} s", flush=True)
 
     rows, plain = [], np.median(laps["plain training"], 0)[-1] / options.rounds
     for name, found in laps.items():

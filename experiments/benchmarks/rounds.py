@@ -35,6 +35,8 @@ class Rounds(timing.Data):
     """For that, the Python of an environment with fedjax."""
     channels_last: bool = False
     """For the CNN, time only PyTorch's faster layout."""
+    after: int = 0
+    """For the CNN, train so many rounds first. A trained model lets Duo skip more rows."""
 
 
 class OwnCNN(nn.Module):
@@ -50,6 +52,12 @@ class OwnCNN(nn.Module):
 def setup(dataset: fv.Dataset, model: str, users: int) -> Federation:
     split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=GAMMA)
     return federate(dataset, model, split, seed=0)
+
+
+def trained(f: Federation, rounds: int) -> Federation:
+    fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=64, local_epochs=1)
+    run = fv.simulate(fed, f.params, f.clients, f.key, rounds=rounds)
+    return dataclasses.replace(f, params=run.params)
 
 
 def duo(apply: Any, validation: Any, round: fv.Round) -> fv.Estimate:
@@ -221,7 +229,11 @@ def main(options: Rounds) -> None:
     print(f"torch {torch.__version__}; data: {dataset.name}; {users} users")
     tables = {
         "cnn": lambda: against_torch(
-            setup(dataset, "cnn", users), 64, repeats, log, not options.channels_last
+            trained(setup(dataset, "cnn", users), options.after),
+            64,
+            repeats,
+            log,
+            not options.channels_last,
         ),
         "mlp": lambda: against_torch(setup(dataset, "mlp", users), 10, 3 * repeats, log),
         "fedjax": lambda: [

@@ -81,9 +81,10 @@ def valued(clients: int, each: int, cohort: int, rounds: int, method: Callable) 
         return log.count, process.memory_info().rss
 
     history = fv.simulate(fed, params, held, KEY, rounds=rounds, value=value, on_round=note).history
-    warm = history[min(2, rounds - 1) :]
+    warm, last = history[min(2, rounds - 1) :], history[-1].estimates["value"]
     return {
         "seconds": float(np.median([entry.seconds for entry in warm])),
+        "stderr ÷ values": float(np.linalg.norm(last.stderr) / np.linalg.norm(last.values)),
         "late compilations": history[-1].notes[0] - history[0].notes[0],
         "GB gained after a tenth": (history[-1].notes[1] - history[rounds // 10].notes[1]) / 1e9,
     }
