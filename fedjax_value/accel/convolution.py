@@ -1,7 +1,7 @@
-"""Convolutions as matrix products, which XLA runs well on a CPU in a loop and under `grad`.
+"""Forms of a convolution that XLA runs well on a CPU, in a loop and under `grad`.
 
-Both forms are built from slices and products alone, so JAX differentiates them in every mode.
-Inside, arrays are laid out as (*space, batch, channels), which keeps long rows contiguous.
+Patches and spectra are built from slices and products alone, so JAX differentiates them in every
+mode. In them, arrays are laid out as (*space, batch, channels), which keeps long rows contiguous.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +17,11 @@ from fedjax_value.accel import spectral
 # Patches take a slice for each tap along an axis, which is slow to compile and to copy. Beyond so
 # many taps the native form wins, and sooner if there are few pairs of channels to share a copy.
 _LONGEST, _LONGEST_THIN, _MANY_CHANNELS = 128, 32, 64
+_COLOURS = 3
 
 
 def choose(
-    x: Any, kernel: Any, params: dict[str, Any], *, patches: bool, fourier: bool
+    x: Any, kernel: Any, params: dict[str, Any], *, patches: bool, fourier: bool, rows: bool = False
 ) -> Callable | None:
     """The fastest of the allowed forms for these shapes, or None to keep the native one."""
     if params["batch_group_count"] != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -44,6 +45,9 @@ def choose(
     fourier = fourier and gaps == {1} and x.dtype == jnp.float32
     if fourier and spectral.pays(space, window, batch, inputs, outputs):
         return by_spectrum
+    dense = {*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"]} == {1}
+    if rows and dense and inputs == _COLOURS and len(window) == 2:
+        return by_rows
     longest = _LONGEST if inputs * outputs >= _MANY_CHANNELS else _LONGEST_THIN
     return by_patches if patches and max(window, default=0) <= longest else None
 
@@ -69,6 +73,27 @@ def by_patches(x: Array, kernel: Array, **params: Any) -> Array:
             "ngk,kgo->ngo", x.reshape(-1, groups, width), kernel.reshape(width, groups, -1)
         )
     return _restored(y.reshape(*places, -1), params)
+
+
+def by_rows(x: Array, kernel: Array, **params: Any) -> Array:
+    """The native form, on one channel that holds each row's colours side by side.
+
+    XLA's kernel can be several times slower on three channels than on one or four.
+    """
+    x_order, kernel_order, out_order = params["dimension_numbers"]
+    x = x.transpose(x_order[0], *x_order[2:], x_order[1])
+    kernel = kernel.transpose(*kernel_order[2:], kernel_order[1], kernel_order[0])
+    (down, across), (above, beside) = params["window_strides"], params["padding"]
+    y = jax.lax.conv_general_dilated(
+        x.reshape(*x.shape[:2], -1, 1),
+        kernel.reshape(len(kernel), -1, 1, kernel.shape[-1]),
+        (down, across * _COLOURS),
+        (above, (beside[0] * _COLOURS, beside[1] * _COLOURS)),
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=params["precision"],
+        preferred_element_type=params["preferred_element_type"],
+    )
+    return y.transpose(np.argsort([out_order[0], *out_order[2:], out_order[1]]).tolist())
 
 
 def by_spectrum(x: Array, kernel: Array, **params: Any) -> Array:

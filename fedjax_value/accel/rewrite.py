@@ -33,7 +33,8 @@ def for_cpu(
         differentiated: False picks the forms that are fastest when no gradient is taken.
         patches, fourier, pooling: The switches that `fv.Execution` describes.
     """
-    forms = _Forms(patches and differentiated, fourier, pooling and differentiated)
+    rows = patches and not differentiated
+    forms = _Forms(patches and differentiated, fourier, pooling and differentiated, rows)
 
     def rewritten(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
@@ -63,6 +64,7 @@ class _Forms(NamedTuple):
     patches: bool
     fourier: bool
     pooling: bool
+    rows: bool
 
 
 def _rewrite(value: Any, forms: _Forms) -> Any:
@@ -83,9 +85,8 @@ def _rewrite_equation(equation: JaxprEqn, forms: _Forms) -> JaxprEqn:
     operands: list[Any] = [var.aval for var in equation.invars]
     form = None
     if equation.primitive is jax.lax.conv_general_dilated_p:
-        form = convolution.choose(
-            operands[0], operands[1], equation.params, patches=forms.patches, fourier=forms.fourier
-        )
+        allowed = {"patches": forms.patches, "fourier": forms.fourier, "rows": forms.rows}
+        form = convolution.choose(operands[0], operands[1], equation.params, **allowed)
     elif equation.primitive is jax.lax.reduce_window_max_p and forms.pooling:
         form = pooling.choose(operands[0], equation.params)
     if form is not None:

@@ -31,6 +31,8 @@ _CHUNK_SHARE = 1 / 8
 # On a CPU, work is cut up for the cache instead: these are the most items and bytes at a time.
 _CPU_CHUNK = 32
 _CPU_BYTES = 24 * 2**20
+# A forward pass is faster yet on a third of those bytes, if so many rows still share its weights.
+_FEWEST_ROWS = 48
 
 
 def batched_map(
@@ -209,8 +211,10 @@ def _same(chunk: PyTree) -> PyTree:
 def map_rows(fn: Callable[[Any], Any], x: PyTree, execution: Execution = AUTO) -> PyTree:
     """`fn(x)` for a function that treats each row by itself, computed a slice at a time."""
     count = trees.length(x)
-    size = _even(count, execution.rows or _slice_size(fn, x, execution))
-    if size == count:
+    most = execution.rows or _slice_size(fn, x, execution)
+    if execution.on_cpu and not execution.rows:
+        most = min(most, max(most // 3, _FEWEST_ROWS))
+    if (size := _even(count, most)) == count:
         return fn(x)
 
     parts = jax.lax.map(fn, _slices(x, size))

@@ -33,7 +33,8 @@ class Execution:
         mesh: The devices that share a map. "auto" is this process's, outside `jit`. "all" is those
             of every `jax.distributed` process, which must then all make the same calls. None is
             the default device alone. A `jax.sharding.Mesh` is used inside `jit` too.
-        patches: In the CPU mode, differentiate convolutions as matrix products.
+        patches: In the CPU mode, differentiate convolutions as matrix products, and evaluate those
+            of colour images on one long channel.
         fourier: In the CPU mode, take large convolutions through a Fourier transform.
         pooling: In the CPU mode, differentiate max pooling by slices.
         first_layer: Mix the clients' outputs of a dense first layer, in place of its weights.

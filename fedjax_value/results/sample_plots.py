@@ -17,10 +17,10 @@ _LEAST_SIDE = 8
 
 
 def distribution(samples: pd.DataFrame, path: Path, subtitle: str) -> None:
-    """Histograms of the values of clean and corrupted samples."""
+    """Histograms of the values of the samples whose labels were kept, and of the flipped."""
     with canvas(path, f"The samples' values\n{subtitle}") as ax:
         edges = np.histogram_bin_edges(samples["value"], 80)
-        for flag, (label, colour) in enumerate({"clean": GOOD, "corrupted": BAD}.items()):
+        for flag, (label, colour) in enumerate({"as given": GOOD, "flipped": BAD}.items()):
             values = samples["value"][samples["corrupted"] == flag]
             if len(values):
                 ax.hist(values, edges, color=colour, alpha=0.65, label=label, log=True)

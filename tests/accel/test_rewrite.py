@@ -56,6 +56,23 @@ def test_convolutions_and_their_derivatives_match_the_native_ones(x, kernel, lay
         agree(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "x, kernel, layout, strides, padding",
+    [
+        ((2, 7, 6, 3), (3, 2, 3, 4), NHWC, (1, 1), "VALID"),
+        ((2, 3, 9, 8), (4, 3, 2, 3), ("NCHW", "OIHW", "NCHW"), (2, 3), "SAME"),
+        ((8, 3, 2, 7), (3, 2, 4, 3), ("WCNH", "IWOH", "HCWN"), (1, 2), [(1, -1), (-1, 2)]),
+    ],
+)
+def test_colour_images_are_evaluated_on_one_channel(x, kernel, layout, strides, padding):
+    options = {"window_strides": strides, "padding": padding, "dimension_numbers": layout}
+    native = functools.partial(jax.lax.conv_general_dilated, **options)
+    fast, args = fv.for_cpu(native, differentiated=False), (normal(*x), normal(*kernel))
+    plain = fv.for_cpu(native, differentiated=False, patches=False)
+    assert ["by_rows" in str(jax.make_jaxpr(f)(*args)) for f in (fast, plain)] == [True, False]
+    agree(derivatives(fast, *args), derivatives(native, *args))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [(12, 12, 5, 5), (7, 9, 3, 4), (5, 4, 5, 1), (1, 1, 1, 1)])
 def test_the_fourier_form_on_any_shape(size):
