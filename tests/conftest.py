@@ -25,7 +25,9 @@ settings.load_profile("seeded")
 if not os.environ.get("TEST_WITH_XLA_OPTIMISATIONS"):
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version__.startswith("0.10."):  # Its older code generator compiles a third faster.
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+        flags = "--xla_cpu_use_fusion_emitters=false"
+        flags += " --xla_cpu_parallel_codegen_split_count=1"  # Every core is busy anyway.
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 # PyTorch's threads would spin while they wait for a core that the other worker is using.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
