@@ -19,11 +19,17 @@ TESTS = (
 # Each script's flags on a CPU and on an accelerator, cut down so that all fit in ten minutes.
 SCRIPTS = {
     "roofline": ("--users 20 --repeats 2", "--paper-size"),
-    "rounds": ("--users 20 --repeats 1", "--paper-size --repeats 2 --tables cnn mlp selection"),
-    "accelerator": ("--users 10 --tables steps --repeats 1", "--paper-size --repeats 3"),
+    "rounds": (
+        "--users 10 --repeats 1 --tables cnn mlp --channels-last",
+        "--paper-size --repeats 2 --tables cnn mlp selection",
+    ),
+    "accelerator": (
+        "--users 4 --samples 256 --tables steps convolutions --repeats 1",
+        "--paper-size --repeats 3",
+    ),
     "whole_run": ("--tables training --users 8 --rounds 10 --repeats 1",) * 2,
-    "duo_table": ("--users 10 --repeats 1 --patience 2", "--users 50 --repeats 1 --patience 2"),
-    "ripple_table": ("--rounds 20 --slow-rounds 2 --no-published",) * 2,
+    "duo_table": ("--users 5 --repeats 1 --patience 2", "--users 50 --repeats 1 --patience 2"),
+    "ripple_table": ("--rounds 20 --only sweep corrected exact_influence",) * 2,
     "labels": ("--cases flipped --repeats 1 --rounds 10",) * 2,
     "checkpoints": ("--cases one-epoch --repeats 1 --rounds 5",) * 2,
     "cold": ("--seeds 0 --script score --clients 5", "--seeds 0"),
