@@ -22,6 +22,7 @@ from fedjax_value.core.checks import (
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.ids import Id, Roster
 from fedjax_value.core.metrics import Loss, Metric, accuracy, cross_entropy, name_of
+from fedjax_value.core.names import matched
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -39,7 +40,7 @@ from fedjax_value.sample_value.saved_run.rule import Rule
 from fedjax_value.sample_value.saved_run.server import Server
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
-from fedjax_value.training.outside import gather_round, matched, trimmed
+from fedjax_value.training.outside import gather_round, trimmed
 from fedjax_value.valuation import methods
 
 
@@ -195,7 +196,7 @@ def value_round(
     params = outside.params
 
     def load(name: Id) -> PyTree:
-        return matched(params, outside.read(after[name]), f"the model of the client {name!r}")
+        return matched(f"the model of the client {name!r}", outside.read(after[name]), params)
 
     models, settings = [*after], {"load": load, "execution": execution, "pad": declared is not None}
     if lora == "products":

@@ -130,10 +130,10 @@ PARAMS, AFTER, SIZES, _ = by_id(*round_parts(2))
         ({"sizes": SIZES | {"site 0": -1}}, "sizes must be finite"),
         (
             {"after": AFTER | {"site 1": {"z": np.ones(3)}}},
-            r"'site 1' has \['z'\], which the global",
+            "'site 1' has the key z, which the global",
         ),
-        ({"after": AFTER | {"site 1": {"b": np.ones(4)}}}, r"'site 1' has shape \(4,\) at \['b'\]"),
-        ({"after": AFTER | {"site 1": {}}}, "'site 1' has no parameters"),
+        ({"after": AFTER | {"site 1": {"b": np.ones(4)}}}, r"'site 1' has shape \(4,\) at b"),
+        ({"after": AFTER | {"site 1": {}}}, "'site 1' holds no arrays"),
         ({"method": "whole-run"}, "method must be one of"),
         ({"tau": 1}, "unexpected keyword argument 'tau'"),
     ],

@@ -35,12 +35,11 @@ class Network:
         self._own: dict[str, torch.Tensor] = self._weights | dict(module.named_buffers())
         # Tied weights have several names, of which the first stands for all.
         first = {id(tensor): name for name, tensor in self._own.items()}
-        aliases = [
-            *module.named_parameters(remove_duplicate=False),
-            *module.named_buffers(remove_duplicate=False),
-        ]
-        self._names = {names.plain(alias): first[id(tensor)] for alias, tensor in aliases}
-        self._names |= {alias: first[id(tensor)] for alias, tensor in aliases}
+        self._tensors = {
+            **dict(module.named_parameters(remove_duplicate=False)),
+            **dict(module.named_buffers(remove_duplicate=False)),
+        }
+        self._names = {alias: first[id(tensor)] for alias, tensor in self._tensors.items()}
         self._like = next((t for t in self._own.values() if t.is_floating_point()), None)
         if self._like is None:
             raise InputError(f"the module {type(module).__name__} has no float parameter")
@@ -51,16 +50,17 @@ class Network:
         given = given.state_dict() if isinstance(given, torch.nn.Module) else given
         if not isinstance(given, Mapping):
             raise InputError(f"a PyTorch model's parameters are a state dict, not {given!r:.40}")
-        return {self._name(key, array): trees.as_numpy(array) for key, array in given.items()}
+        owner = f"the module {type(self.module).__name__}"
+        given = names.renamed("the state dict", given, self._tensors, owner) if given else {}
+        return {self._names[key]: trees.as_numpy(array) for key, array in given.items()}
 
     def counted(self, params: Arrays) -> dict[str, bool]:
-        """Which arrays are weights and not buffers. Of tied ones, only the one in use is."""
-        used = {key for name, key in self._keys(params).items() if name in self._weights}
-        return {key: key in used for key in params}
+        """Which arrays are weights and not buffers."""
+        return {key: key in self._weights for key in params}
 
     def rounds(self, keys: Collection[str]) -> list[str]:
         """Those among `keys` that the module holds in half precision."""
-        return [key for key in keys if self._own[self._name(key)].element_size() < 4]
+        return [key for key in keys if self._own[key].element_size() < 4]
 
     def __call__(self, params: Arrays, x: PyTree) -> np.ndarray:
         """The logits or predictions."""
@@ -94,13 +94,12 @@ class Network:
     ) -> Arrays:
         """The gradient in `keys` of a function whose slope in the outputs is `slope(outputs)`."""
         tensors = self.tensors(params)
-        used = {name: key for name, key in self._keys(params).items() if key in keys}
-        free = {n: tensors[n].requires_grad_() for n in used if tensors[n].is_floating_point()}
+        free = {n: tensors[n].requires_grad_() for n in keys if tensors[n].is_floating_point()}
         with torch.enable_grad(), self.evaluating(), _PlainBatchNorm(), self.plain_kernels():
             outputs = self.forward(tensors, x)
             pulled = as_tensor(slope(trees.as_numpy(outputs))).to(outputs)
             found = torch.autograd.grad(outputs, [*free.values()], pulled, materialize_grads=True)
-        gradient = {used[name]: trees.as_numpy(g) for name, g in zip(free, found, strict=True)}
+        gradient = {name: trees.as_numpy(g) for name, g in zip(free, found, strict=True)}
         return {key: gradient.get(key, np.zeros_like(params[key])).astype("f4") for key in keys}
 
     def plain_kernels(self) -> contextlib.AbstractContextManager:
@@ -108,23 +107,12 @@ class Network:
         recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.module.modules())
         return torch.backends.cudnn.flags(enabled=False) if recurrent else contextlib.nullcontext()
 
-    def _name(self, key: str, array: Any = None) -> str:
-        if (name := self._names.get(key, self._names.get(names.plain(key)))) is None:
-            raise InputError(f"the module {type(self.module).__name__} has no tensor named {key}")
-        if array is not None and tuple(array.shape) != (shape := tuple(self._own[name].shape)):
-            raise InputError(f"{key} has shape {tuple(array.shape)}, but the module's has {shape}")
-        return name
-
-    def _keys(self, params: Arrays) -> dict[str, str]:
-        """By the module's names, the key that gives each tensor."""
-        return {self._name(key): key for key in sorted(params)}
-
     def tensors(self, params: Arrays) -> dict[str, torch.Tensor]:
         """A frozen array is the same object in every call, and goes to the device only once."""
-        for name, key in self._keys(params).items():
-            if name not in self._held or self._held[name][0] is not params[key]:
-                self._held[name] = params[key], as_tensor(params[key]).to(self._own[name])
-        tensors = self._own | {name: self._held[name][1] for name in self._keys(params)}
+        for name, array in params.items():
+            if name not in self._held or self._held[name][0] is not array:
+                self._held[name] = array, as_tensor(array).to(self._own[name])
+        tensors = self._own | {name: self._held[name][1] for name in params}
         # Some layers write to their buffers even in eval mode.
         return {
             name: tensor.detach() if name in self._weights else tensor.detach().clone()

@@ -18,10 +18,11 @@ from fedjax_value.commands.options import Output, Resuming, check_beta, check_se
 from fedjax_value.commands.round_files import RoundFiles
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.names import renamed
 from fedjax_value.core.round import Round
 from fedjax_value.core.storage import signature
 from fedjax_value.data.sources.files import first_line
-from fedjax_value.data.sources.weights import load_weights, part_of
+from fedjax_value.data.sources.weights import load_weights
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
@@ -244,7 +245,7 @@ def _gathered(
             arrays = outside.read(arrays)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        arrays = part_of(path, arrays, params)
+        arrays = renamed(path, arrays, params)
         # All may leave out the frozen arrays. If only some do, a file has lost something.
         other, keys = first.setdefault("keys", (path, set(arrays)))
         for key in sorted(keys ^ set(arrays)):

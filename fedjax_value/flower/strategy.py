@@ -16,9 +16,9 @@ from fedjax_value.backends.host import change
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, ValuationWarning, check_range
 from fedjax_value.core.metrics import Metric, accuracy
+from fedjax_value.core.names import renamed
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Estimate, Round
-from fedjax_value.data.sources.weights import part_of
 from fedjax_value.flower import servers
 from fedjax_value.flower.records import Arrays, as_dict, as_sent, form_of, model_of, only
 from fedjax_value.games.base import require
@@ -257,7 +257,7 @@ class ValuedStrategy(Strategy):
         return [reply for reply in usable if form_of(reply) == usual]
 
     def _model(self, reply: Message) -> Arrays:
-        return part_of("its reply", model_of(reply), self._params)
+        return renamed("its reply", model_of(reply), self._params)
 
     def _usable(self, server_round: int, reply: Message) -> bool:
         try:

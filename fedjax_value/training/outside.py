@@ -95,24 +95,6 @@ def gather_round(
     return Round(params, cohort, sent, sizes, index, codes)
 
 
-def matched(params: PyTree, part: PyTree, whose: str) -> PyTree:
-    """A tree like `params`, with the leaves that `part` has by their paths, and None elsewhere."""
-    own, given = (dict(jax.tree.leaves_with_path(tree)) for tree in (params, part))
-    if not given:
-        raise InputError(f"{whose} has no parameters")
-    for path, leaf in given.items():
-        name = jax.tree_util.keystr(path)
-        if path not in own:
-            raise InputError(
-                f"{whose} has {name or 'one bare array'}, which the global model lacks"
-            )
-        if np.shape(leaf) != np.shape(own[path]):
-            raise InputError(
-                f"{whose} has shape {np.shape(leaf)} at {name}, not {np.shape(own[path])}"
-            )
-    return jax.tree.map_with_path(lambda path, _: given.get(path), params)
-
-
 def trimmed(estimate: Estimate, count: int) -> Estimate:
     """A padded round's estimate, for its `count` clients alone."""
     slots = estimate.excluded.shape

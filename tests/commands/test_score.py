@@ -123,7 +123,7 @@ def sizes(text):
     "damage, message",
     [
         (client(**PARAMS), "=1+1.npz lacks the key steps"),
-        (client(**PARAMS | {"b": np.ones(4)}, steps=1), "=1+1.npz: b has shape (4,)"),
+        (client(**PARAMS | {"b": np.ones(4)}, steps=1), "=1+1.npz has shape (4,) at b"),
         (client(w=np.array([{}])), "pickled"),
         (client(w=np.zeros(2, "M8[s]")), "w holds datetime64[s], not real numbers"),
         (lambda: Path("1/clients/=1+1.npz").rename("1/clients/=1+1.PKL"), "PKL is a pickle"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_value.core import names, trees
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.files import check_size, reading
 from fedjax_value.data.sources.npz import read_arrays
@@ -23,8 +23,8 @@ _NOT_MODELS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state(_
 _SHARD = re.compile(r"-\d+-of-(\d+)$")
 
 
-def load_weights(path: Path, like: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
-    """Read a model's file, or its folder. It may have some or all of the keys of `like`."""
+def load_weights(path: Path) -> dict[str, np.ndarray]:
+    """Read a model's file, or its folder."""
     arrays: dict[str, np.ndarray] = {}
     for file in model_files(path):
         arrays |= _read(file)
@@ -32,20 +32,6 @@ def load_weights(path: Path, like: dict[str, np.ndarray] | None = None) -> dict[
         for key, array in arrays.items():
             if array.dtype.kind not in "buif" and "float" not in array.dtype.name:
                 raise InputError(f"{path}: {key} holds {array.dtype}, not real numbers")
-        return arrays if like is None else part_of(path, arrays, like)
-
-
-def part_of(source: object, arrays: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
-    """`arrays` under the names in `like`. Raises for a further key, a wrong shape or no key."""
-    if not arrays:
-        raise InputError(f"{source} holds no arrays")
-    arrays = names.renamed(source, arrays, like)
-    for key, array in arrays.items():
-        if array.shape != like[key].shape:
-            raise InputError(
-                f"{source}: {key} has shape {array.shape}, "
-                f"but the global model's has {like[key].shape}"
-            )
     return arrays
 
 

@@ -126,16 +126,7 @@ def _naming(label: str, fn: Callable, *arguments: Any) -> Any:
 
 def _matched(label: str, read: Callable[[Any], Flat], saved: Any, first: Flat) -> Flat:
     """A saved model under the names of the first, of which it may have only some."""
-    if not (arrays := _naming(label, read, saved)):
-        raise InputError(f"{label} holds no arrays")
-    arrays = names.renamed(label, arrays, first)
-    for name, array in arrays.items():
-        if array.shape != first[name].shape:
-            raise InputError(
-                f"{label} has shape {array.shape} at {name or 'its one array'}, "
-                f"but the first checkpoint has {first[name].shape}"
-            )
-    return arrays
+    return names.renamed(label, _naming(label, read, saved), first, "the first checkpoint")
 
 
 def _in_order(checkpoints: Any) -> tuple[list[str], list[Any]]:
