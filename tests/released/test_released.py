@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,30 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value import cli
+from fedjax_value.client_value.whole_run import archive
 from fedjax_value.training.fedavg import FedAvg
 from tests.released import runs
 from tests.toys import close
 
 pytestmark = pytest.mark.slow
 
+COMMANDS = runs.COMMANDS | runs.UNSTOPPED | {"late": runs.COMMANDS["duo"]}
 
-@pytest.fixture(
-    autouse=True, params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda p: p.stem
-)
-def release(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(request.param, tmp_path)
+
+def each(folder, names=None):
+    """Every run that some release has in that folder."""
+    found = [
+        pytest.param(release, run.name, id=f"{release.stem}-{run.name}")
+        for release in sorted(Path(__file__).parent.glob("*.zip"))
+        for run in zipfile.Path(release, f"{folder}/").iterdir()
+        if names is None or run.name in names
+    ]
+    return pytest.mark.parametrize("release, name", found)
+
+
+@pytest.fixture(autouse=True)
+def unpacked(release, tmp_path, monkeypatch):
+    shutil.unpack_archive(release, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
@@ -39,7 +52,7 @@ def trained(monkeypatch):
     return rounds
 
 
-@pytest.mark.parametrize("name", runs.CALLS)
+@each("checkpoints", runs.CALLS)
 def test_a_checkpoint_is_resumed_to_the_release_s_values(name, trained):
     call, saves = runs.CALLS[name]
     with np.load("results.npz") as results:
@@ -47,24 +60,42 @@ def test_a_checkpoint_is_resumed_to_the_release_s_values(name, trained):
     assert trained == [*range(saves, 3)]
 
 
-@pytest.mark.parametrize("name", runs.COMMANDS)
+@each("checkpoints", runs.STUDIES)
+@pytest.mark.filterwarnings("ignore:the values are too uncertain")
+def test_a_study_trains_only_what_it_lacks(name, monkeypatch):
+    (call, saves), saved = runs.STUDIES[name], []
+    monkeypatch.setattr(archive, "save", lambda *_, **__: saved.append(None))
+    with np.load("results.npz") as results:
+        close(call(fv.Checkpoint(f"checkpoints/{name}")), results[name], 1e-5)
+    assert len(saved) == 7 - saves
+
+
+@each("finished")
 def test_a_finished_folder_is_left_as_it_is_and_gives_its_page(name, capsys):
     out = Path("finished", name)
-    stored = {path: path.read_bytes() for path in out.iterdir() if path.suffix != ".html"}
-    cli.main([*runs.COMMANDS[name].split(), "--out", str(out), "--resume"])
-    assert "already finished" in capsys.readouterr().out
-    (out / "report.html").unlink()
+    stored = {path: path.read_bytes() for path in out.glob("*.*") if path.suffix != ".html"}
+    if name in COMMANDS.keys() - {"samples"}:
+        cli.main([*COMMANDS[name].split(), "--out", str(out), "--resume"])
+        assert "already finished" in capsys.readouterr().out
+    pages = sorted(out.rglob("*.html"))
+    for page in pages:
+        page.unlink()
     cli.main(["report", str(out)])
+    assert sorted(out.rglob("*.html")) == pages
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert all(f"<td>{total:.4g}" in page for total in pd.read_csv(out / "values.csv")["total"])
+    assert all(f">{client}<" in page for client in pd.read_csv(out / "values.csv")["client"])
+    if not (out / "statements").exists():
+        totals = pd.read_csv(out / "values.csv")["total"]
+        assert all(f"<td>{total:.4g}" in page for total in totals)
     assert stored == {path: path.read_bytes() for path in stored}
 
 
-@pytest.mark.parametrize("stopped, name", [*zip(runs.COMMANDS, runs.COMMANDS), ("late", "duo")])  # noqa: B905
-def test_a_stopped_command_ends_with_the_release_s_tables(stopped, name, capsys):
-    cli.main([*runs.COMMANDS[name].split(), "--out", f"stopped/{stopped}", "--resume"])
-    for path in Path("finished", name).iterdir():
-        own = Path("stopped", stopped, path.name)
+@each("stopped")
+def test_a_stopped_command_ends_with_the_release_s_tables(name):
+    cli.main([*COMMANDS[name].split(), "--out", f"stopped/{name}", "--resume"])
+    finished = Path("finished", "duo" if name == "late" else name)
+    for path in finished.iterdir():
+        own = Path("stopped", name, path.name)
         assert own.exists()
         if path.suffix == ".csv":
             # Ranks now follow the total, where they followed the moving average.
