@@ -11,7 +11,8 @@ from fedjax_value.commands import console
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.folders import has_class_folders
-from fedjax_value.data.tables import folds, summary
+from fedjax_value.data.tables import folds
+from fedjax_value.data.tables.columns import summary
 from fedjax_value.data.tables.load import load_rows, tables_in
 from fedjax_value.data.tables.reading import is_table
 from fedjax_value.data.tables.rows import Rows
@@ -38,7 +39,7 @@ def load(options: Any) -> Rows:
     # In this order, a table gives the same folds however its clients' rows are interleaved.
     rows = rows.take(np.argsort(rows.owners, kind="stable"))
     console.say(f"Data: {rows.name}, with {len(rows.y):,} rows and {len(rows.clients)} clients")
-    for line in (*summary.columns(rows), *rows.notes, *rows.losses()):
+    for line in (*summary(rows.columns), *rows.notes, *rows.losses()):
         console.say(f"  {line}")
     for doubt in rows.doubts:
         console.say(f"warning: {doubt}", error=True)

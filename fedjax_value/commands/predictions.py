@@ -17,7 +17,7 @@ from fedjax_value.core.metrics import METRICS
 from fedjax_value.data.tables.files import read_table
 from fedjax_value.data.tables.load import others_in, tables_in
 from fedjax_value.data.tables.outputs import Answers
-from fedjax_value.data.tables.table import key_of
+from fedjax_value.data.tables.table import check_clients, key_of
 from fedjax_value.results import tables
 from fedjax_value.training.checkpoint import fingerprint
 
@@ -132,9 +132,12 @@ def _file_name(members: str) -> str:
 def _sizes(path: Path, options: Any) -> dict[str, int]:
     table = read_table(path, ("client", "samples"), options)
     names, rows = table.text("client"), {}
+    for note in table.notes:
+        console.say(note)
     for row, name in enumerate(names):
-        if not name or rows.setdefault(key_of(name), row) != row:
+        if not name or rows.setdefault(name, row) != row:
             raise table.refuse("client", row, "is listed twice" if name else "is empty")
+    check_clients(path, names)
     if not (counts := table.counts("samples")).any():
         raise InputError(f"{path}: no client has any samples")
     return dict(sorted(zip(names, counts.tolist(), strict=True)))

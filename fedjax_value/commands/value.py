@@ -16,7 +16,7 @@ from fedjax_value.commands.options import Output, Resuming, check_seed, metric_f
 from fedjax_value.core import stopping
 from fedjax_value.core.checks import InputError, check_choice, check_count
 from fedjax_value.core.metrics import METRICS
-from fedjax_value.data.tables import duplicates, folds
+from fedjax_value.data.tables import duplicates, folds, outputs
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.rows import Rows
 from fedjax_value.results import folder, whole_run
@@ -47,7 +47,7 @@ class Source:
     It has a table for each client's own model, one named joint, and any such as A+B; and two more
     named labels and sizes."""
     outputs: str = "auto"
-    """What a classifier's predictions are: probabilities or logits. auto goes by their range."""
+    """What a classifier's predictions are: probabilities, percent or logits. auto goes by range."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ def _check(options: Value) -> None:
     options.check_learning()
     options.check_budget("whole-run")
     check_choice("--metric", (options.metric or "accuracy").lower(), METRICS)
-    check_choice("--outputs", options.outputs, ("auto", "probabilities", "logits"))
+    check_choice("--outputs", options.outputs, outputs.KINDS)
     check_study(1, 2 if options.trainings is None else options.trainings, "--trainings")
     check_count("--repeats", 1 if options.repeats is None else options.repeats)
     check_seed(options.seed)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from fedjax_value.core.checks import InputError
 
 MAX_BYTES = 8 * 2**30
+MAX_EXPANSION = 256
+"""A large data set may take so many times its files' size in memory."""
 
 # Where the test samples come from, best first.
 TEST_SPLITS = ("test", "validation", "valid", "val")
@@ -19,6 +21,15 @@ def check_size(source: object, size: int) -> None:
         raise InputError(
             f"{source} claims {size / 2**30:.3g} GiB of samples, over the limit of "
             f"{MAX_BYTES / 2**30:g} GiB: if it is not corrupt, save a subset as .npz"
+        )
+
+
+def check_expansion(source: object, size: int, packed: int, small: int = 2**28) -> None:
+    """Refuse `packed` bytes that would take `size` in memory, unless that is `small` or usual."""
+    if size > max(small, MAX_EXPANSION * packed):
+        raise InputError(
+            f"{source} expands to over {MAX_EXPANSION} times its size: if it really "
+            "holds that much, save it uncompressed, and a table as CSV"
         )
 
 

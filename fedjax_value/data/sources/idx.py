@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset, Split
-from fedjax_value.data.sources.files import check_size, reading
+from fedjax_value.data.sources.files import check_expansion, check_size, reading
 
 IDX_NAME = re.compile(
     r"(?P<prefix>(?!\.).*)(?P<split>train|t10k|test)-(?P<part>images|labels)[-.]idx\d-ubyte(\.gz)?",
@@ -57,6 +57,7 @@ def read_idx(file: Path, rank: int) -> np.ndarray:
         data = bytearray()
         while len(data) <= size and (piece := stream.read(2**20)):
             data += piece
+            check_expansion(file, len(data), file.stat().st_size)
         if len(data) != size:
             raise InputError(
                 f"{file} is truncated or corrupt: its header promises {size} bytes "

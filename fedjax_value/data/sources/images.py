@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset
-from fedjax_value.data.sources.files import annotate, check_size, reading
+from fedjax_value.data.sources.files import annotate, check_expansion, check_size, reading
 
 # Files or encoded images, and their labels.
 EncodedSplit = tuple[Sequence[Path | bytes], Sequence[str] | Sequence[int]]
@@ -34,15 +34,18 @@ def dataset_from_images(
 ) -> Dataset:
     """Decode both splits alike: grey if every image is grey, and resized if their sizes differ."""
     sources = [*train[0], *(test[0] if test else [])]
-    sizes, modes = set(), set()
+    sizes, modes, pixel_count = set(), set(), 0
     for source in sources:  # headers only
         with _open(source, name) as image:
             sizes.add(image.size)
             modes.add(image.mode)
+            pixel_count += image.width * image.height
     resize = len(sizes) != 1
     width, height = (RESIZED, RESIZED) if resize else sizes.pop()
     mode, channels = ("L", 1) if modes <= {"1", "L", "LA"} else ("RGB", 3)
     check_size(name, len(sources) * height * width * channels)
+    packed = sum(s.stat().st_size if isinstance(s, Path) else len(s) for s in sources)
+    check_expansion(name, pixel_count * channels, packed)
 
     x = np.empty((len(sources), height, width, channels), np.uint8)
     for row, source in zip(x, sources, strict=True):

@@ -14,7 +14,14 @@ from numpy.lib import format as npy
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.dataset import Dataset, Split
-from fedjax_value.data.sources.files import TEST_SPLITS, annotate, check_size, reading, split_note
+from fedjax_value.data.sources.files import (
+    TEST_SPLITS,
+    annotate,
+    check_expansion,
+    check_size,
+    reading,
+    split_note,
+)
 
 _OWNER_KEYS = ("client_train", "clients_train", "client", "clients", "client_id", "client_ids")
 # How many bytes one byte of an archive can unpack to.
@@ -67,6 +74,7 @@ def _open(path: Path) -> Iterator[zipfile.ZipFile]:
             if member.compress_size > length or member.file_size > most or swallowed:
                 raise InputError(f"cannot read {path}: its index is corrupt at {member.filename}")
             archive.open(member).close()  # Which compares the name with its second copy.
+        check_expansion(path, sum(member.file_size for member in archive.infolist()), length)
         yield archive
 
 

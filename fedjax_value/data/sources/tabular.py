@@ -9,7 +9,7 @@ import numpy as np
 from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.data.sources.dataset import HELD_OUT, Dataset, every_fifth
 from fedjax_value.data.sources.files import annotate
-from fedjax_value.data.tables import encoder, summary
+from fedjax_value.data.tables import columns, encoder
 from fedjax_value.data.tables.load import load_rows
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.rows import Rows
@@ -40,7 +40,8 @@ def load_table(path: Path, name: str, label: str, client: str | None, reading: R
     places = {"id": origins["id"].to_numpy(object), "line": origins["line"].to_numpy()}
     train, test = (x[~tested], y[~tested]), (x[tested], y[tested])
     data = Dataset.from_arrays(name, train, test, owners=owners, origins=places)
-    return dataclasses.replace(data, notes=(*summary.columns(rows), *rows.notes, *rows.losses()))
+    notes = *columns.summary(rows.columns), *rows.notes, *rows.losses()
+    return dataclasses.replace(data, notes=notes)
 
 
 def _classified(rows: Rows, reading: Reading, label: str) -> Rows:

@@ -1,8 +1,9 @@
-"""What each column of a table is: a number, a category, the row's id, or of no use."""
+"""What each column of a table is: the label, a number, a category, the row's id, or of no use."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from fedjax_value.data.tables.table import UNNAMED, Stack, key_of, plain
 
 MOST_LEVELS = 32
 """A category's rarer levels beyond so many count as one."""
+MOST_NUMBERED_CLASSES = 20
+"""Whole numbers with more distinct values than this are taken for a regression's."""
 NUMBER, CATEGORY, ID, LEFT_OUT = "number", "category", "the row's id", "left out"
 OTHER_ID = "another id"
 ADVICE = "; correct it, or pass --missing with that text, or --categorical or --ignore the column"
@@ -35,7 +38,7 @@ _DATE = re.compile(
 )
 # Mostly numbers with a few words are a category, such as a stage, only up to so many levels.
 _MOST_MIXED = 12
-_FEWEST_COUNTED = 20
+_MOST_NAMED = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,49 @@ def classify(
     return found | {key: Column(titles[key], OTHER_ID) for key in ids[1:]}
 
 
+def read_labels(stack: Stack, column: str) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The labels; which rows have one; and notes, of which the first says what the task is.
+
+    Classes are whole numbers or names, and a regression's targets are floats.
+    """
+    task, title = stack.first.reading.task, stack.first.titles[column]
+    numbers, others = stack.tally(column)
+    if not numbers + others:
+        raise InputError(f"{stack.first.path}: the column {title} is empty")
+    stray = (
+        task == "auto" and numbers > others and len(set(stack.text(column))) > MOST_NUMBERED_CLASSES
+    )
+    if not others or stray or task == "regression":
+        advice = "; correct it, or pass --missing with that text"
+        values = stack.numbers(column, advice + ", or --task classification" * stray)
+        labelled = ~np.isnan(values)
+        distinct = np.unique(values[labelled])
+        whole = not (distinct % 1).any() and np.abs(distinct).max() <= 2**53
+        many = len(distinct) > (MOST_NUMBERED_CLASSES if whole else 2)
+        if task == "regression" or (task == "auto" and many and column not in stack.categorical):
+            told = f"{len(distinct):,} distinct numbers, from {distinct[0]:g} to {distinct[-1]:g}"
+            return values, labelled, [_task("Regression", title, told, task)]
+        labels, notes = np.where(labelled, values, distinct[0]), []
+        labels = labels.astype(np.int64) if whole else labels.astype(str)
+    else:
+        labelled = ~stack.blank(column)
+        labels, notes = stack.names(column, labelled)
+    classes = np.unique(labels[labelled])
+    listed = ", ".join(map(str, classes[:10])) + ", …" * (len(classes) > 10)
+    told = f"{len(classes):,} classes ({listed})"
+    return labels, labelled, [_task("Classification", title, told, task), *notes]
+
+
+def summary(columns: Iterable[Column]) -> list[str]:
+    """A line for each role. Only of the numbers, which may be thousands, are some not named."""
+    by_role = collections.defaultdict(list)
+    for column in columns:
+        by_role[column.role].append(column.title + f" ({column.detail})" * bool(column.detail))
+    if (more := len(by_role.get(NUMBER, ())) - _MOST_NAMED) > 1:
+        by_role[NUMBER][_MOST_NAMED:] = [f"and {more:,} more"]
+    return [f"{role.capitalize()}: {', '.join(titles)}" for role, titles in by_role.items()]
+
+
 def levels(stack: Stack, key: str) -> tuple[np.ndarray, np.ndarray, list[tuple[str, str]]]:
     """Each cell's level; the sorted levels, of which "" is no value; and the merged spellings.
 
@@ -94,15 +140,8 @@ def levels(stack: Stack, key: str) -> tuple[np.ndarray, np.ndarray, list[tuple[s
     return merged[codes], names, [(cell, usual) for cell, usual in pairs if cell != usual]
 
 
-def counters(x: np.ndarray) -> list[int]:
-    """The numeric columns that look like serial numbers: whole, and rising or with none skipped."""
-    head = np.sort(x[: 10 * _FEWEST_COUNTED], axis=0)
-    likely = (head % 1 == 0).all(0) & np.diff(head, axis=0).all(0) & (len(x) >= _FEWEST_COUNTED)
-    return [
-        place
-        for place in np.flatnonzero(likely).tolist()
-        if (np.diff(x[:, place]) >= 1).all() or (np.diff(np.sort(x[:, place])) == 1).all()
-    ]
+def _task(name: str, title: str, told: str, asked: str) -> str:
+    return f"{name}{', as asked' * (asked != 'auto')}: {title} has {told}"
 
 
 def _asked(stack: Stack, titles: Mapping[str, str], taken: Mapping[str, str]) -> dict[str, str]:
@@ -143,6 +182,8 @@ def _by_cells(stack: Stack, key: str, title: str, owners: np.ndarray | None) -> 
         return Column(title, ID)
     if _PERSON.fullmatch(title) and len(set(stack.text(key))) > MOST_LEVELS:
         return Column(title, ID)
+    if key in stack.categorical:
+        numbers, others = 0, numbers + others
     if not others:
         return Column(title, NUMBER)
     codes, names, _ = levels(stack, key)
@@ -153,7 +194,7 @@ def _by_cells(stack: Stack, key: str, title: str, owners: np.ndarray | None) -> 
         return Column(title, LEFT_OUT, "dates")
     if len(names) == len(codes) and not any(" " in name for name in names):
         return Column(title, ID)
-    if len(names) > max((numbers + others) / 2, 2):
+    if len(names) > max((numbers + others) / 2, MOST_LEVELS if key in stack.categorical else 2):
         return Column(title, LEFT_OUT, "free text")
     if owners is not None and len(names) > 1:
         pairs = pd.DataFrame({"client": owners, "level": codes})[owners != ""].drop_duplicates()

@@ -9,20 +9,23 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
+from fedjax_value.data.sources.files import check_expansion
 from fedjax_value.data.tables import numerals
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
-MAX_TABLE_BYTES = 2**32
+MAX_TABLE_BYTES, _LONGEST_LINE = 2**32, 2**24
+SEPARATORS = ",;\t|"
 # The header is looked for in so many lines, and the decimal mark in so many rows.
 _HEAD, _SAMPLE = 1000, 200
 _FEWEST_SKIPPED = 50
@@ -32,22 +35,47 @@ class NoHeaderError(InputError):
     """No row names the columns that are required."""
 
 
-def check_size(path: Path, size: int) -> None:
-    """Refuse a table that is too large."""
-    if size > MAX_TABLE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB for a table")
+class NoRowsError(InputError):
+    """A table has nothing but its header."""
+
+
+class Allowance:
+    """What a table may grow to as it is read, so that a small file cannot fill the memory."""
+
+    SMALL = 2**26
+
+    def __init__(self, path: Path, packed: int) -> None:
+        self.path, self.packed, self.size, self.spent = path, packed, 0, 0
+        self._check_size(packed)
+
+    def spend(
+        self, text: int = 0, cells: int = 0, rows: int = 0, columns: int = 0, other: int = 0
+    ) -> None:
+        """Count what is about to be made, with `text` and `other` in bytes. Raise if too much."""
+        self.size += max(text, 8 * cells)
+        self.spent += text + 8 * cells + 160 * rows + 4096 * columns + other
+        self._check_size(self.size)
+        check_expansion(self.path, self.spent, self.packed, self.SMALL)
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_TABLE_BYTES:
+            limit = MAX_TABLE_BYTES >> 30
+            raise InputError(f"{self.path} is over the limit of {limit} GiB for a table")
 
 
 def read(
     path: Path,
-    lines: Iterable[str],
+    file: IO[Any],
     required: Sequence[str],
     as_text: Callable[[str], bool],
     reading: Reading,
+    allowance: Allowance,
+    line_numbers: Sequence[int] = range(1, 2**62),
 ) -> Table:
-    """The table in these lines. A column whose title is `as_text` is kept as it was written."""
-    lines = iter(lines)
+    """The table in this text. A column whose title is `as_text` is kept as it was written."""
+    lines = _lines(path, file)
     head = [line.removeprefix("\ufeff") for line in itertools.islice(lines, _HEAD)]
+    allowance.spend(columns=max((n.count(s) for n in head for s in SEPARATORS), default=0))
     separator, header, skipped = _header(path, head, required)
     titles = titles_of(path, header)
     verbatim: dict[int, list[str]] = {n: [] for n, t in enumerate(titles.values()) if as_text(t)}
@@ -56,9 +84,12 @@ def read(
     for number, row, text in _rows(itertools.chain(head[skipped:], lines), separator, skipped, cut):
         if not any(map(str.strip, row)) or _repeats(row, header):
             continue
+        number = line_numbers[number - 1]
         if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
+            split = separator == "," and len(row) > len(header) and re.search(r"\d,\d", text[0])
             raise InputError(
                 f"{path}, line {number}: {len(row)} cells, under {len(header)} columns"
+                + "; is there a decimal comma, or a stray cell?" * bool(split)
             )
         if len(text) > 1 and sum(t.count(separator) >= max(len(header) - 1, 2) for t in text) > 1:
             raise InputError(
@@ -69,9 +100,8 @@ def read(
         for place, cells in verbatim.items():
             cells.append(row[place])
         body.write("".join(text).encode())
-        check_size(path, body.tell())
     if not numbers:
-        raise InputError(f"{path} has no rows under its header")
+        raise NoRowsError(f"{path} has no rows under its header")
 
     cells = (cell for _, row, _ in _rows(sample, separator) for cell in row)
     marks = {reading.decimal} if reading.decimal else numerals.marks(cells)
@@ -95,6 +125,13 @@ def arrays(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
     for name in frame.columns.difference(numeric.columns):
         found[name] = np.where(frame[name].isna(), "", frame[name].astype(str).to_numpy(object))
     return found
+
+
+def _lines(path: Path, file: IO[Any]) -> Iterator[str]:
+    while line := file.readline(_LONGEST_LINE):
+        if len(line) == _LONGEST_LINE:
+            raise InputError(f"{path} has a line of over {_LONGEST_LINE:,} characters")
+        yield line
 
 
 def _parsed(body: io.BytesIO, places: list[int], reading: Reading, **form: Any) -> dict[int, Any]:
@@ -157,14 +194,21 @@ def _header(path: Path, head: list[str], required: Sequence[str]) -> tuple[str, 
     It is the first row with every required name; or with none, the first as wide as most rows.
     """
     wanted = set(map(key_of, required))
-    for fewest, separator in [*((2, each) for each in (",;\t|" if wanted else ";\t|,")), (1, ";")]:
+    if not wanted and (line := _above_numbers(head)):
+        return ";", next(csv.reader(head[line - 1 : line], delimiter=";")), line
+    separators = SEPARATORS if wanted else SEPARATORS[1:] + ","
+    for fewest, separator in [*((2, each) for each in separators), (1, ";")]:
         with contextlib.suppress(csv.Error):  # Under a wrong separator, a cell may be too long.
             width = fewest if wanted else _usual_width(head, separator)
+            above = [], 0
             for number, row, text in _rows(head, separator):
                 while row and not row[-1].strip():
                     row.pop()
                 if len(row) >= max(width, fewest) and wanted <= set(map(key_of, row)):
+                    if not wanted and len(above[0]) > 1 and row[-1].strip().isdigit():
+                        return separator, above[0], above[1]  # Decimal commas widened the rows.
                     return separator, row, number + len(text) - 1
+                above = row, number + len(text) - 1
     if any("\0" in line for line in head[:2]):
         raise InputError(f"{path} is not text in that encoding: pass --encoding, such as utf-16-le")
     start = " ".join(next(filter(str.strip, head), "").split())
@@ -172,6 +216,15 @@ def _header(path: Path, head: list[str], required: Sequence[str]) -> tuple[str, 
         f"{path} has no header row with the columns {' and '.join(required)}; "
         f"it begins {start[:150]!r}"
     )
+
+
+def _above_numbers(head: list[str]) -> int:
+    """The line of a single title above single numbers, whose commas are then decimal; or 0."""
+    filled = [(n, cell) for n, line in enumerate(head, 1) if (cell := line.strip().strip('"% '))]
+    first = next((n for n, (_, cell) in enumerate(filled) if numerals.is_number(cell)), 0)
+    single = first and not set(filled[first - 1][1]) & set(SEPARATORS)
+    numbers = sum(numerals.is_number(cell) for _, cell in filled[first:])
+    return filled[first - 1][0] if single and 2 * numbers > len(filled) - first else 0
 
 
 def _usual_width(head: list[str], separator: str) -> int:

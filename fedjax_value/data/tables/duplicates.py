@@ -11,12 +11,20 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from fedjax_value.data.tables import chance
-
 OWN = "repeats a row of the same client"
 SHARED = "is held by another client too"
 LEAKED = "is in the validation set too"
 VALIDATION = "repeats another validation row"
+
+# A row is ordinary if so many others like it would be expected.
+_CHANCE = 1e-3
+# With no more kinds of row than this, a cell that no other kind has may still be a common one.
+_FEW_KINDS = 64
+# Rows that differ in one cell are looked for in tables of up to so many columns.
+_WIDEST = 256
+# Of the ids that a client shares with others, so many have equal rows if they are the same people.
+_MOSTLY = 0.9
+_MOST_COPIES = 100
 
 
 def find(
@@ -36,9 +44,9 @@ def find(
     if kinds.max() + 1 == len(kinds):
         return why, twin, 0
     table = pd.DataFrame({"kind": kinds, "owner": owners, "id": ids})
-    ordinary = np.zeros(len(kinds), bool) if every else chance.ordinary(parts, kinds)
+    ordinary = np.zeros(len(kinds), bool) if every else _ordinary(parts, kinds)
     if ordinary.any():
-        table["kind"] = np.where(ordinary, len(kinds) + chance.persons(table), kinds)
+        table["kind"] = np.where(ordinary, len(kinds) + _persons(table), kinds)
     table["row"] = range(len(kinds))
 
     def mark(rows: pd.DataFrame, others: pd.Series, reason: object) -> pd.DataFrame:
@@ -67,3 +75,70 @@ def _kinds(parts: Sequence[np.ndarray]) -> np.ndarray:
     for row in np.flatnonzero(pd.Index(sums).duplicated(keep=False)):
         keys[row] = hashlib.sha256(b"".join(part[row].tobytes() for part in parts)).digest()
     return pd.factorize(keys)[0]
+
+
+def _ordinary(parts: Sequence[np.ndarray], kinds: np.ndarray) -> np.ndarray:
+    """Which rows are repeats that chance explains. Each kind counts once, so copying hides none.
+
+    Two estimates are made, and either is enough. One takes the columns to be independent. The other
+    holds where they are not: a row is likely if there are rows that differ from it in one cell, and
+    its own cell there is common. `parts` are matrices, of which the last is the label.
+    """
+    _, examples, counts = np.unique(kinds, return_index=True, return_counts=True)
+    columns, count = [column for part in parts for column in part.T], len(examples)
+    narrow, expected = len(columns) <= _WIDEST, np.where(counts > 1, max(count - 1.0, 1), 0)
+    rng, seen = np.random.default_rng(0), []
+    for column in columns:
+        codes = pd.factorize(column[examples], use_na_sentinel=False)[0]
+        share = (np.bincount(codes) - (count > _FEW_KINDS)) / max(count, 2)
+        expected *= share[codes]
+        if narrow:
+            seen.append((codes.astype(np.int32), share, rng.integers(2**63, size=len(share))))
+        elif not (expected > _CHANCE).any():
+            break
+    whole = sum(keys[codes] for codes, _, keys in seen)
+    for codes, share, keys in seen[:-1]:
+        if (share[codes[counts > 1]] > _CHANCE).any():
+            rest = pd.factorize(whole - keys[codes])[0]
+            expected += (np.bincount(rest)[rest] - 1) * share[codes] * (counts > 1)
+    return (expected > _CHANCE)[kinds]
+
+
+def _persons(table: pd.DataFrame) -> np.ndarray:
+    """A number for each row, the same for those that are copies however common their cells are.
+
+    Those have the same id too, or belong to a client that repeats all its rows. `table` has each
+    row's `kind`, `owner` and `id`.
+    """
+    place = table.groupby(["owner", "kind", "id"]).cumcount().where(table["id"] == "", 0)
+    table = table.assign(place=place)
+    once = table[~table.duplicated(["owner", "kind", "id", "place"])]
+    alike = once.groupby(["owner", "kind"])["place"]
+    copies = once["owner"].map(alike.size().groupby("owner").agg(_times_over))
+    turn = alike.cumcount() % -(-alike.transform("size") // copies)
+    table = table.merge(once.assign(turn=turn), "left")
+    table["person"] = table.groupby(["owner", "kind", "turn"]).ngroup()
+    met = table[table["owner"].isin(_sharing_ids(once)) & (table["id"] != "")]
+    first = met.groupby(["kind", "id"])["person"].transform("min").groupby(met["person"]).min()
+    return table["person"].map(first).fillna(table["person"]).to_numpy(int)
+
+
+def _times_over(counts: pd.Series) -> int:
+    """The largest k of which too many of a client's counts of equal rows are multiples, or 1."""
+    from scipy.special import bdtrc  # Slow to import.
+
+    times = np.arange(2, min(counts.max(), _MOST_COPIES) + 1)
+    hits = (counts.to_numpy()[:, None] % times == 0).sum(0)
+    unlikely = bdtrc(hits - 1, len(counts), 1 / times) < _CHANCE / 10
+    return int(times[unlikely & (4 * hits >= 3 * len(counts)) & (hits > 4)].max(initial=1))
+
+
+def _sharing_ids(table: pd.DataFrame) -> pd.Index:
+    """The owners whose ids mean the same people as at others. Many number their own rows from 1."""
+    rows = table[table["id"] != ""]
+    others = rows.groupby("id")["owner"].transform("nunique") - 1
+    share = rows["kind"].map(table["kind"].value_counts(normalize=True))
+    found = {"shared": others > 0, "equal": rows.duplicated(["kind", "id"], keep=False)}
+    sums = pd.DataFrame(found | {"chance": 1 - (1 - share) ** others}).groupby(rows["owner"]).sum()
+    same = (sums["equal"] >= _MOSTLY * sums["shared"]) & (2 * sums["chance"] < sums["shared"])
+    return sums.index[same]

@@ -1,23 +1,27 @@
-"""A table from a CSV, Excel or Parquet file."""
+"""A table from a CSV, Excel or Parquet file, or from a folder of its parts."""
 
+import base64
 import contextlib
 import csv
+import dataclasses
 import gzip
-import io
-import warnings
+import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources import files
-from fedjax_value.data.tables import delimited, numerals
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import delimited
+from fedjax_value.data.tables.delimited import Allowance, NoRowsError
+from fedjax_value.data.tables.reading import Reading, parts_of
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
 _DEFAULTS = Reading()
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_table(
@@ -25,76 +29,130 @@ def read_table(
     required: Sequence[str],
     reading: Reading = _DEFAULTS,
     as_text: Callable[[str], bool] = lambda title: False,
+    *,
+    index: bool = False,
 ) -> Table:
     """Read a table whose header has every `required` name, in any letter case.
 
-    Those columns, and any whose title is `as_text`, are kept as they were written.
+    Those columns, and any whose title is `as_text`, are kept as they were written. With `index`,
+    so is a Parquet file's unnamed index, unless it only counts the rows.
     """
-    wanted, suffix = set(map(key_of, required)), path.suffix.lower()
+    wanted = set(map(key_of, required))
 
     def verbatim(title: str) -> bool:
         return key_of(title) in wanted or as_text(title)
 
-    with files.reading(path, csv.Error):
-        delimited.check_size(path, path.stat().st_size)
-        if suffix in (".xlsx", ".xlsm"):
-            return _excel(path, required, verbatim, reading)
-        if suffix == ".parquet":
-            return _parquet(path, required, verbatim, reading)
-        try:
-            with (gzip.open if suffix == ".gz" else open)(
-                path, "rt", encoding=reading.encoding
-            ) as f:
-                return delimited.read(path, f, required, verbatim, reading)
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not in {reading.encoding}: pass --encoding, such as cp1252 or utf-16 "
-                "for a file that Excel saved"
-            ) from error
+    def read(file: Path, required: Sequence[str]) -> Table:
+        with files.reading(file, csv.Error):
+            if file.suffix.lower() in (".xlsx", ".xlsm"):
+                from fedjax_value.data.tables import excel  # Slow to import.
+
+                return excel.read(file, required, verbatim, reading, allowance)
+            if file.suffix.lower() == ".parquet":
+                return _parquet(file, required, verbatim, reading, allowance, index)
+            return _text(file, required, verbatim, reading, allowance)
+
+    with files.reading(path):
+        parts = parts_of(path) or [path]
+        allowance = Allowance(path, sum(part.stat().st_size for part in parts))
+    if parts == [path]:
+        return read(path, required)
+    if (path / "_delta_log").exists():
+        raise InputError(f"{path} is a Delta table, whose files hold deleted rows too: export it")
+    tables = []
+    for part in parts:
+        folders = (name.partition("=") for name in part.relative_to(path).parts[:-1])
+        cells = {urllib.parse.unquote(k): urllib.parse.unquote(v) for k, is_, v in folders if is_}
+        with contextlib.suppress(NoRowsError):  # Spark writes empty parts.
+            table = read(part, [n for n in required if key_of(n) not in map(key_of, cells)])
+            tables.append(_with_partitions(table, cells))
+    return _joined(path, tables)
 
 
-def _excel(path: Path, required: Sequence[str], verbatim: Callable, reading: Reading) -> Table:
-    # openpyxl warns of styles, and passes on whatever its XML parser raises.
-    with files.reading(path, Exception), warnings.catch_warnings(action="ignore"):
-        sheets = pd.read_excel(
-            path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-        )
-    chosen = [name for name in sheets if key_of(reading.sheet or name) == key_of(name)]
-    if not chosen:
-        raise InputError(f"{path} has no sheet {reading.sheet}, only {', '.join(sheets)}")
-    found = {}
-    for name in chosen:
-        text = _as_text(sheets[name].fillna("").to_numpy().T, reading.decimal)
-        with contextlib.suppress(*[delimited.NoHeaderError] * (len(chosen) > 1)):
-            found[name] = delimited.read(path, text, required, verbatim, reading)
-    if len(found) != 1:
-        which = f"several sheets, {', '.join(found)}," if found else "no sheet"
+def _with_partitions(table: Table, cells: dict[str, str]) -> Table:
+    """With a column for each folder such as site=north, unless the file has it too."""
+    cells = {title: cell for title, cell in cells.items() if key_of(title) not in table.titles}
+    titles, columns = dict(table.titles), dict(table.columns)
+    for title, cell in cells.items():
+        titles[key_of(title)] = title
+        columns[key_of(title)] = np.full(len(table.lines), cell * (cell != _NULL_PARTITION), object)
+    return dataclasses.replace(table, titles=titles, columns=columns)
+
+
+def _joined(path: Path, tables: Sequence[Table]) -> Table:
+    if not tables:
+        raise NoRowsError(f"{path} has no rows")
+    first, columns = tables[0], {}
+    for table in tables:
+        for key in sorted(table.titles.keys() ^ first.titles.keys()):
+            raise InputError(f"only one of {first.path} and {table.path} has the column {key}")
+    for key in first.titles:
+        numeric = all(table.columns[key].dtype != object for table in tables)
+        columns[key] = np.concatenate([t.columns[key] if numeric else t.text(key) for t in tables])
+    names = np.array([table.path.relative_to(path).as_posix() for table in tables], object)
+    marks = {table.mark for table in tables}
+    return Table(
+        path,
+        first.titles,
+        columns,
+        np.concatenate([table.lines for table in tables]),
+        marks.pop() if len(marks) == 1 else None,
+        first.reading,
+        categorical=frozenset().union(*(table.categorical for table in tables)),
+        notes=(f"{path.name} is one table, in {len(tables):,} parts", *first.notes),
+        parts=np.repeat(names, [len(table.lines) for table in tables]),
+    )
+
+
+def _text(
+    path: Path, required: Sequence[str], verbatim: Callable, reading: Reading, allowance: Allowance
+) -> Table:
+    if packed := path.suffix.lower() == ".gz":
+        with path.open("rb") as raw, gzip.open(raw) as stream:
+            while block := stream.read(2**20):
+                files.check_expansion(path, stream.tell(), raw.tell(), allowance.SMALL)
+                rows = max(map(block.count, b"\r\n"))
+                cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
+                # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
+                allowance.spend(text=len(block), rows=rows, other=5 * cells)
+    try:
+        with (gzip.open if packed else open)(path, "rt", encoding=reading.encoding) as lines:
+            return delimited.read(path, lines, required, verbatim, reading, allowance)
+    except UnicodeError as error:
         raise InputError(
-            f"{path} has {which} with the columns {' and '.join(required)}: pass --sheet"
-        )
-    return found.popitem()[1]
+            f"{path} is not in {reading.encoding}: pass --encoding, such as cp1252 or utf-16 "
+            "for a file that Excel saved"
+        ) from error
 
 
-def _as_text(columns: np.ndarray, decimal: str | None) -> io.StringIO:
-    """A sheet with a line for each row. True numbers get the mark of those typed as text."""
-    typed = [numerals.marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
-    usual, written = min(set().union(*typed), default="."), []
-    for cells, marks in zip(columns, typed, strict=True):
-        mark = decimal or min(marks, default=usual)
-        texts = (str(c).replace(".", mark) if isinstance(c, float) else str(c) for c in cells)
-        written.append([" ".join(text.splitlines()) for text in texts])
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(zip(*written, strict=True))
-    text.seek(0)
-    return text
-
-
-def _parquet(path: Path, required: Sequence[str], verbatim: Callable, reading: Reading) -> Table:
+def _parquet(
+    path: Path,
+    required: Sequence[str],
+    verbatim: Callable,
+    reading: Reading,
+    allowance: Allowance,
+    index: bool,
+) -> Table:
+    import pyarrow as pa
     import pyarrow.parquet
 
-    with files.reading(path, pyarrow.ArrowException, KeyError):
+    with files.reading(path, pa.ArrowException, KeyError):
         about = pyarrow.parquet.read_metadata(path)
-        delimited.check_size(path, 8 * about.num_rows * about.num_columns)
-        frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+        schema = about.schema.to_arrow_schema()
+        # Only the schema that the writer stored knows of categories that are numbers.
+        if stored := (about.metadata or {}).get(b"ARROW:schema"):
+            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
+        categorical = {field.name for field in schema if pa.types.is_dictionary(field.type)}
+        described = (schema.pandas_metadata or {}).get("columns", ())
+        categorical |= {str(c["name"]) for c in described if c["pandas_type"] == "categorical"}
+        kinds = {f.name: getattr(f.type, "storage_type", f.type) for f in schema}
+        nested = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
+        flat = [name for name in schema.names if name not in nested]
+        _measure(path, about, set(flat), allowance)
+        options: Any = {"dtype_backend": "numpy_nullable", "partitioning": None}
+        frame = pd.read_parquet(path, columns=flat if nested else None, **options)
+    if index and frame.index.names == [None] and not frame.index.equals(pd.RangeIndex(len(frame))):
+        frame = frame.rename_axis("index")
     frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
     titles = titles_of(path, [*map(str, frame.columns)])
     if lacking := [name for name in required if key_of(name) not in titles]:
@@ -102,8 +160,39 @@ def _parquet(path: Path, required: Sequence[str], verbatim: Callable, reading: R
             f"{path} has no column {lacking[0]}, only {', '.join(titles.values()):.200}"
         )
     if frame.empty:
-        raise InputError(f"{path} has no rows")
+        raise NoRowsError(f"{path} has no rows")
     kept = {key: "string" for key, title in titles.items() if verbatim(title)}
     found = delimited.arrays(frame.set_axis([*titles], axis=1).astype(kept))
     columns = {key: found[key] for key in titles}
-    return Table(path, titles, columns, np.arange(1, len(frame) + 1), ".", reading)
+    notes = (f"{name} holds lists or records, and is left out" for name in nested)
+    more: Any = {"categorical": frozenset(map(key_of, categorical)), "notes": (*notes,)}
+    return Table(path, titles, columns, np.arange(1, len(frame) + 1), ".", reading, **more)
+
+
+def _measure(path: Path, about: Any, names: set[str], allowance: Allowance) -> None:
+    """Pay for these columns of a Parquet file before they are unpacked."""
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    compute: Any = pyarrow.compute
+    groups = [about.row_group(number) for number in range(about.num_row_groups)]
+    allowance.spend(rows=sum(group.num_rows for group in groups), columns=about.num_columns)
+    for place, column in enumerate(about.schema):
+        if column.path not in names or not groups:
+            continue
+        chunks = [group.column(place) for group in groups]
+        sizes = [chunk.total_uncompressed_size for chunk in chunks]
+        count = sum(chunk.num_values for chunk in chunks)
+        allowance.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
+        if column.physical_type != "BYTE_ARRAY" or column.logical_type.type == "DECIMAL":
+            continue
+        # A string may be stored once for many rows. As a dictionary it stays so. Arrow cannot read
+        # a delta encoding as one, so that is read in batches that would fit at the worst.
+        delta = any("DELTA" in name for chunk in chunks for name in chunk.encodings)
+        size = max(2**28 // max(*sizes, 1), 1) if delta else max(count, 1)
+        with pyarrow.parquet.ParquetFile(path, read_dictionary=[column.path] * (not delta)) as file:
+            for batch in file.iter_batches(size, columns=[column.path]):
+                cells = getattr(batch[0], "storage", batch[0])
+                lengths = compute.binary_length(getattr(cells, "dictionary", cells))
+                lengths = lengths.take(cells.indices) if hasattr(cells, "indices") else lengths
+                allowance.spend(text=compute.sum(lengths).as_py() or 0)

@@ -1,6 +1,8 @@
 """Labelled rows from one table, or from a folder with a table for each client."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,15 +12,16 @@ import pandas as pd
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.files import TEST_SPLITS
 from fedjax_value.data.tables import columns as roles
+from fedjax_value.data.tables import serials
 from fedjax_value.data.tables.columns import Column
 from fedjax_value.data.tables.files import read_table
-from fedjax_value.data.tables.labels import read_labels
 from fedjax_value.data.tables.reading import SUFFIXES, Reading, is_table
 from fedjax_value.data.tables.rows import NO_LABEL, Rows
-from fedjax_value.data.tables.table import Stack, Table, composed, key_of
+from fedjax_value.data.tables.table import Stack, Table, check_clients, composed, key_of
 
 _CLIENT_COLUMNS = ("client", "client_id")
 _DOCUMENTS = (".md", ".pdf", ".docx")
+_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
 _MOST_NOTED = 3
 # So many columns are turned into rows at once, to stay in the cache.
 _BLOCK = 32
@@ -29,12 +32,13 @@ def tables_in(folder: Path) -> dict[str, Path]:
     """The folder's tables, by their names without the suffix."""
     found: dict[str, Path] = {}
     for path in filter(is_table, _visible(folder)):
-        suffix = max((end for end in SUFFIXES if path.name.lower().endswith(end)), key=len)
-        name = composed(path.name[: -len(suffix)])
+        length = max((len(end) for end in SUFFIXES if path.name.lower().endswith(end)), default=0)
+        name = composed(path.name[: len(path.name) - length])
         if found.setdefault(name, path) != path:
             raise InputError(
                 f"{folder} has two tables for {name}: {found[name].name} and {path.name}"
             )
+    check_clients(folder, found)
     return found
 
 
@@ -58,7 +62,7 @@ def load_rows(
     """
     reading.check_reading()
     files, notes, doubts = {"": path}, [], []
-    if path.is_dir():
+    if by_file := path.is_dir() and not is_table(path):
         files = tables_in(path)
         doubts += others_in(path, [*files.values()])
         files, validation = _apart(path, files, validation)
@@ -67,12 +71,12 @@ def load_rows(
     training = Stack([read_table(file, required, reading, as_text) for file in files.values()])
     extra = [read_table(validation, [label], reading, as_text)] if validation else []
     stack, label = Stack([*training.tables, *extra]), key_of(label)
-    if not (client or path.is_dir()):
+    if not (client or by_file):
         client = next((key for key in _CLIENT_COLUMNS if key in stack.first.columns), None)
     if (client := client and key_of(client)) == label:
         raise InputError(f"the column {label} cannot be both the label and the client")
 
-    labels, labelled, said = read_labels(stack, label)
+    labels, labelled, said = roles.read_labels(stack, label)
     asked = map(key_of, (*reading.ignore, *reading.numeric, *reading.categorical))
     split = "" if "split" in asked else "split"
     held = np.append(_held(training, split), np.ones(sum(stack.lengths[len(files) :]), bool))
@@ -84,15 +88,19 @@ def load_rows(
     taken = {label: "the label", split: "training or validation", client or "": "the client"}
     own = owners[: sum(training.lengths)] if (owners != "").any() else None
     columns = roles.classify(training, taken, own)
+    if by_file and not client:
+        _check_client_columns(training, columns)
     x, categories, columns = _features(stack, columns)
+    serials.check(training, columns, x, categories, labels, owners, labelled)
 
+    notes += dict.fromkeys(note for table in stack.tables for note in table.notes)
     notes += ["A missing number is filled with its column's median"] * bool(np.isnan(x).any())
     titles = [column.title for column in columns.values() if column.role == roles.NUMBER]
-    for place in roles.counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
+    for place in serials.counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
         notes.append(f"{titles[place]} is a feature, but counts up: if it is an id, --ignore it")
     ids = next((key for key, column in columns.items() if column.role == roles.ID), "")
     origins = {
-        "file": np.repeat([table.path.name for table in stack.tables], stack.lengths),
+        "file": np.concatenate([table.files() for table in stack.tables]),
         "line": np.concatenate([table.lines for table in stack.tables]),
         "id": stack.text(ids),
         "client": owners,
@@ -106,7 +114,21 @@ def load_rows(
 
 def _visible(folder: Path) -> list[Path]:
     """Excel marks a file that is open by another, whose name begins with ~$."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    return sorted(path for path in paths if path.name not in _MARKERS)
+
+
+def _check_client_columns(stack: Stack, columns: dict[str, Column]) -> None:
+    """The files may be the parts of one table, under names of the user's own."""
+    for key, table in itertools.product(columns.keys() & _CLIENT_COLUMNS, stack.tables):
+        settled = (
+            columns[key].role in (roles.ID, roles.OTHER_ID) or "as asked" in columns[key].detail
+        )
+        if not settled and len(set(table.text(key)) - {""}) > 1:
+            raise InputError(
+                f"{table.path} names several clients: pass --client-column {key}, or --ignore "
+                f"{key} if each file is one client's"
+            )
 
 
 def _apart(
@@ -140,7 +162,7 @@ def _held(stack: Stack, column: str) -> np.ndarray:
     def of(table: Table) -> np.ndarray:
         if column not in table.columns:
             return np.zeros(len(table.lines), bool)
-        split = np.array([cell.casefold() for cell in table.text(column)])
+        split = np.array([cell.casefold() for cell in table.text(column)], object)
         for row in np.flatnonzero(~np.isin(split, ["train", *TEST_SPLITS]))[:1]:
             raise table.refuse(
                 column, row, "is neither train nor test: correct it, or pass --ignore"
@@ -159,6 +181,9 @@ def _clients(
     blank = stack.blank(column) & ~named_na
     for row in np.flatnonzero(blank & trained & labelled)[:1]:
         raise stack.refuse(column, row, "is empty: every training row needs its client")
+    # A spreadsheet or pandas may have written the client 1 as 1.0.
+    spellings = (re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in pd.unique(cells[trained & ~blank]))
+    check_clients(stack.first.path, spellings)
     owners, notes = stack.names(column, trained & ~blank)
     if owners[-1].casefold() in _TOTALS and (owners == owners[-1]).sum() == 1:
         raise stack.refuse(column, len(owners) - 1, "looks like a row of totals: delete it")

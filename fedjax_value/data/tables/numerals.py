@@ -35,6 +35,11 @@ def read(cells: Sequence[str], mark: str) -> np.ndarray:
     return np.array([float(c.translate(plain)) if form.fullmatch(c) else math.nan for c in cells])
 
 
+def is_number(cell: str) -> bool:
+    """Whether it is one under either mark, with any unit."""
+    return any(form.fullmatch(cell.strip(_UNITS + " \u00a0")) for form in _FORMS.values())
+
+
 def unit(cells: Sequence[str] | np.ndarray) -> str:
     """The sign, such as % or $, that every cell has; or ""."""
     return next((sign for sign in _UNITS if all(sign in cell for cell in cells)), "")

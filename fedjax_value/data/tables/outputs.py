@@ -1,21 +1,39 @@
 """Tables of a model's predictions, matched to the validation labels by row and by class."""
 
+import collections
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables import columns
+from fedjax_value.data.tables import columns, numerals
 from fedjax_value.data.tables.files import read_table
-from fedjax_value.data.tables.labels import read_labels
+from fedjax_value.data.tables.matching import Matching
 from fedjax_value.data.tables.reading import Reading
-from fedjax_value.data.tables.table import UNNAMED, Stack, Table, key_of, plain
+from fedjax_value.data.tables.table import Stack, Table, key_of, plain
 
+KINDS = ("auto", "probabilities", "percent", "logits")
 # What tools put before a class's name, as in prob_yes, p1, .pred_yes and P(yes).
-_PREFIX = re.compile(r"^\W*(probability|proba?|pred(iction)?|score|logit|class|p)[\W_]*|\)$")
+_PREFIX = re.compile(
+    r"(?i)^\W*(probability|proba?|pred(iction)?|score|logit|class|p)[\W_]*|\s*\(%\)$|\s*%$|\)$"
+)
+_SCORE = re.compile(r"score|prob|logit|risk|percent|pct|%")
+_VERDICT = re.compile(r"(y[\W_]*)?(pred(icted|iction)?|hat)?[\W_]*(class|label)?")
+# Another order of the classes is taken to be the real one if it fits better by so many standard
+# errors for each class that it moves.
+_MISPLACED = 5
+
+
+class _Scores(NamedTuple):
+    """A file's column for each class, or NaN; their kind, if known; and a note of a guess."""
+
+    values: np.ndarray
+    kind: str = ""
+    guess: str = ""
 
 
 class Answers:
@@ -23,154 +41,214 @@ class Answers:
 
     Attributes:
         y: Class numbers, or a regression's targets.
-        class_names: Empty for a regression.
+        class_names: Empty for a regression. `outputs` adds those that only the models know.
     """
 
     def __init__(self, path: Path, label: str, reading: Reading) -> None:
         self.path, self.label, self.reading = path, key_of(label), reading
-        self._as_text = columns.kept_as_text(reading, label)
-        table = read_table(path, [label], reading, self._as_text)
-        labels, labelled, self.notes = read_labels(Stack([table]), self.label)
+        self._table = table = read_table(path, [label], reading, lambda title: True, index=True)
+        labels, labelled, notes = columns.read_labels(Stack([table]), self.label)
         for row in np.flatnonzero(~labelled)[:1]:
             raise table.refuse(self.label, row, "is no label")
         classes, numbers = np.unique(labels, return_inverse=True)
         regression = labels.dtype.kind == "f"
-        self.y = labels if regression else numbers
+        self.y, self.notes = labels if regression else numbers, [*notes, *table.notes]
         self.class_names = () if regression else tuple(map(str, classes))
-        named = key_of(reading.id_column or "")
-        if named and named not in table.columns:
+        if reading.id_column and key_of(reading.id_column) not in table.columns:
             raise InputError(f"--id-column: {path} has no column {reading.id_column}")
-        self._ids = {key: table.text(key) for key in ([named] if named else _id_keys(table))}
 
     def outputs(self, paths: Sequence[Path], kind: str) -> tuple[str, dict[Path, np.ndarray], list]:
         """What the files' numbers are, each file's in the labels' order, and notes on the choice.
 
-        A classifier's have a column for each class. `kind` may be "auto".
+        A classifier's have a column for each class. `kind` is one of `KINDS`.
         """
-        found = {path: self._read(path) for path in paths}
-        notes = [*dict.fromkeys(note for _, said in found.values() for note in said if note)]
-        if not self.class_names:
-            return "values", {path: values[:, 0] for path, (values, _) in found.items()}, notes
-        if kind == "auto":
-            kinds = {_kind(values): path for path, (values, _) in found.items()}
-            if len(kinds) > 1:
-                raise InputError(
-                    f"{kinds['logits']} has numbers outside 0 to 1, but {kinds['probabilities']} "
-                    "looks like probabilities: save them alike, or pass --outputs logits"
-                )
-            (kind,) = kinds
-        notes.append(f"The predictions are read as {kind}")
-        return kind, {path: _filled(values, kind) for path, (values, _) in found.items()}, notes
+        as_text = columns.kept_as_text(self.reading, *self._table.titles)
+        tables = [read_table(path, (), self.reading, as_text, index=True) for path in paths]
+        rows = Matching(self._table, self.label, tables, lambda key: self._place(key) is not None)
+        notes = [note for table in tables for note in table.notes] + rows.notes
+        if self.class_names:
+            added = self._add_classes(rows.keys)
+            scores = {table: self._by_class(table, keys) for table, keys in rows.keys.items()}
+            notes += [*added, *(each.guess for each in scores.values())]
+            kind, found = _alike(scores, kind)
+            notes.append(f"The predictions are read as {kind}")
+        else:
+            kind, scores, added = "values", {}, []
+            found = {table: self._targets(table, keys) for table, keys in rows.keys.items()}
+        rows.check_unsorted(found, regression=not self.class_names)
+        ordered = {table.path: values[rows.orders[table]] for table, values in found.items()}
+        for table, keys in rows.keys.items():
+            if self.label in table.columns.keys() - {*keys, *rows.ignored}:
+                self._check_labels(table, rows.orders[table])
+        if doubtful := [ordered[t.path] for t, each in scores.items() if added or each.guess]:
+            self._check_classes(doubtful)
+        return kind, ordered, [*dict.fromkeys(filter(None, notes))]
 
-    def _read(self, path: Path) -> tuple[np.ndarray, list[str]]:
-        """With NaN for a class that has no column; and notes."""
-        table = read_table(path, (), self.reading, self._as_text)
-        if len(table.lines) != len(self.y):
-            raise InputError(
-                f"{path} has {len(table.lines):,} rows under its header, but {self.path} has "
-                f"{len(self.y):,}"
-            )
-        ignored = set(map(key_of, self.reading.ignore))
-        keys = [key for key in table.titles if key not in {*self._ids, *_id_keys(table), *ignored}]
-        keys = [key for key in keys if key != self.label] or keys
-        values, note = self._by_class(table, keys) if self.class_names else (None, "")
-        if values is None and len(keys) != 1:
-            raise InputError(f"{path} must have one column of predictions, not {len(keys)}")
-        values = _numbers(table, keys) if values is None else values
-        order, how = self._order(table, ignored)
-        if self.label in table.columns.keys() - {*keys, *ignored}:
-            self._check_labels(table, order)
-        return values[order], [note, f"Predictions are matched to the labels by {how}"]
+    def _targets(self, table: Table, keys: list[str]) -> np.ndarray:
+        if len(keys) != 1:
+            raise InputError(f"{table.path} must have one column of predictions, not {len(keys)}")
+        values = _numbers(table, keys)[:, 0]
+        if (table.unit(keys[0]) == "%") != (self._table.unit(self.label) == "%"):
+            raise InputError(f"only one of {table.path} and {self.path} is in %: write them alike")
+        return values
 
     def _check_labels(self, table: Table, order: np.ndarray) -> None:
         """A file that has the labels too shows whether its rows are in the right order."""
         if self.class_names:
             names = np.array([*map(plain, self.class_names)])
-            same = np.array([*map(plain, table.text(self.label))])[order] == names[self.y]
+            same = np.array([*map(plain, table.text(self.label))], object)[order] == names[self.y]
         else:
             same = np.isclose(table.numbers(self.label)[order], self.y, 1e-3, 1e-2 * self.y.std())
         for row in order[~same][:1]:
             advice = "are the rows in another order? If it is a prediction, pass --ignore"
             raise table.refuse(self.label, row, f"is not the label in {self.path}: {advice}")
 
-    def _by_class(self, table: Table, keys: list[str]) -> tuple[np.ndarray, str]:
+    def _check_classes(self, outputs: list[np.ndarray]) -> None:
+        """Refuse columns that were guessed to be classes, if they fit other classes far better."""
+        from scipy.optimize import linear_sum_assignment  # Slow to import.
+        from scipy.special import softmax
+
+        mean = np.mean([softmax(z, 1) if z.min() < 0 else z for z in outputs], 0)
+        standard = pd.DataFrame((mean - mean.mean(0)) / np.maximum(mean.std(0), 1e-9))
+        present, counts = np.unique(self.y, return_counts=True)
+        fits = standard.groupby(self.y).sum().to_numpy() / np.sqrt(counts)[:, None]
+        rows, best = linear_sum_assignment(fits, maximize=True)
+        gains = fits[rows, best] - fits[rows, present]
+        if gains.sum() > _MISPLACED * max((best != present).sum(), 1):
+            real, taken = (self.class_names[side[gains.argmax()]] for side in (present, best))
+            raise InputError(
+                f"the predictions that were taken for the class {taken} fit {real}: name each "
+                f"column, or predicted class, as in {self.path}"
+            )
+
+    def _place(self, key: str) -> int | None:
+        """The class that a column is named for."""
         places = {plain(name): place for place, name in enumerate(self.class_names)}
-        named = {k: places.get(plain(k), places.get(plain(_PREFIX.sub("", k)))) for k in keys}
-        matched = {key: place for key, place in named.items() if place is not None}
-        values, note = np.full((len(self.y), len(places)), np.nan), ""
+        return places.get(plain(key), places.get(plain(_PREFIX.sub("", key))))
+
+    def _add_classes(self, keys: dict[Table, list[str]]) -> list[str]:
+        """Add the classes that the models know and no validation row has, and return a note."""
+        known, names = set(map(plain, self.class_names)), []
+        predicted: collections.Counter[str] = collections.Counter()
+        for table, own in keys.items():
+            matched = [key for key in own if self._place(key) is not None]
+            rest = [key for key in own if key not in matched]
+            for key in rest[:]:
+                named = len(own) == 1 or _VERDICT.fullmatch(key)
+                if table.tally(key)[1] or (named and not _SCORE.search(key)):
+                    predicted.update(table.text(key))
+                    rest.remove(key)
+            if rest and len(matched) == len(known):
+                values, titles = _numbers(table, matched + rest), [table.titles[k] for k in rest]
+                logits = values.min() < 0 and (values % 1).any(0).all()
+                if logits or _sums_to(values, 1) or _sums_to(values, 100):
+                    bare = plain(matched[0]) in known
+                    names += titles if bare else [_PREFIX.sub("", title) for title in titles]
+        strange = [cell for cell in predicted if plain(cell) not in known]
+        numbered = all(map(numerals.is_number, known))
+        if (
+            2 * sum(predicted[cell] for cell in strange) < predicted.total()
+            and all(cell.casefold() not in self.reading.blanks for cell in strange)
+            and all(plain(c).isdigit() if numbered else not numerals.is_number(c) for c in strange)
+            and (len(strange) <= columns.MOST_NUMBERED_CLASSES or len(known) > 2)
+        ):
+            names += strange
+        if not (names := [*{plain(name): name for name in names}.values()]):
+            return []
+        every = [*self.class_names, *names]
+        numbered = all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in every)
+        every.sort(key=lambda name: float(name) if numbered else name)
+        self.y = np.array([*map(every.index, self.class_names)])[self.y]
+        self.class_names = tuple(every)
+        return [f"The models also know classes that no validation row has: {', '.join(names):.200}"]
+
+    def _by_class(self, table: Table, keys: list[str]) -> _Scores:
+        count = len(self.class_names)
+        matched = {key: place for key in keys if (place := self._place(key)) is not None}
+        values, guess = np.full((len(self.y), count), np.nan), ""
         if keys == ["0"]:
             raise InputError(
                 f"{table.path}: its one column is named 0, as pandas names any: name it for the "
                 "class that it scores, as in p1, or else prediction"
             )
         # Beside the scores, tools write the likeliest class.
-        scores = [key for key in keys if key in matched or not self._verdicts(table, key, places)]
-        if not matched and len(scores) in (len(places), *[1] * (len(places) == 2)):
+        scores = [key for key in keys if key in matched or not self._verdicts(table, key)]
+        if not matched and len(scores) in (count, *[1] * (count == 2)):
             keys = scores
         if matched:
             if len(set(matched.values())) < len(scores):
                 raise InputError(
                     f"{table.path}: its columns {', '.join(keys):.200} are not one for each of the "
-                    f"classes {', '.join(self.class_names):.200}; rename them, or pass --ignore"
+                    f"classes {', '.join(self.class_names):.200}; rename them, or pass --ignore "
+                    "with any that is no class"
                 )
-            values[:, [*matched.values()]] = _numbers(table, [*matched])
-        elif len(keys) == 1 and (verdicts := self._verdicts(table, keys[0], places)):
-            values = np.eye(len(places))[verdicts]
-        elif len(keys) == len(places) or (len(keys), len(places)) == (1, 2):
+            values[:, [*matched.values()]] = _numbers(table, keys := [*matched])
+        elif len(keys) == 1 and (verdicts := self._verdicts(table, keys[0])):
+            return _Scores((np.array(verdicts)[:, None] == np.arange(count)) * 1.0, "classes")
+        elif len(keys) == count or (len(keys), count) == (1, 2):
             values[:, -len(keys) :] = _numbers(table, keys)
             taken = ", ".join(self.class_names[-len(keys) :])
-            note = f"Columns that name no class are taken for {taken}"
+            guess = f"Columns that name no class are taken for {taken}"
         else:
             raise InputError(
-                f"{table.path} has {len(keys)} columns of predictions for {len(places)} classes: "
+                f"{table.path} has {len(keys)} columns of predictions for {count} classes: "
                 "name each for its class"
             )
-        return values, note
+        signed = all(table.unit(key) == "%" or "%" in key for key in keys)
+        return _Scores(values, "percent" * signed, guess)
 
-    @staticmethod
-    def _verdicts(table: Table, key: str, places: dict[str, int]) -> list[int]:
+    def _verdicts(self, table: Table, key: str) -> list[int]:
         """The column's classes, if every cell is one."""
+        places = {plain(name): place for place, name in enumerate(self.class_names)}
         cells = [*map(plain, table.text(key))]
         return [places[cell] for cell in cells] if places.keys() >= set(cells) else []
 
-    def _order(self, table: Table, ignored: set[str]) -> tuple[np.ndarray, str]:
-        """Where each label's row stands in the table, and what tells that."""
-        keys = {*_id_keys(table), *(self._ids.keys() & table.columns.keys())} - ignored
-        ids = {key: pd.Index(table.text(key)) for key in sorted(keys)}
-        pairs = [(key, other) for key in ids for other in self._ids if other not in ignored]
-        # Ids come before a program's row numbers, and of those the ones that tell most rows apart.
-        pairs.sort(key=lambda p: (any(map(_is_index, p)), p[0] != p[1], -ids[p[0]].nunique()))
-        for key, other in pairs:
-            own, wanted = ids[key], pd.Index(self._ids[other])
-            if own.equals(wanted):
-                return np.arange(len(own)), "id"
-            strange = np.flatnonzero(own.duplicated() | ~own.isin(wanted))
-            if _is_index(key) and _counts_up(own) and not len(strange):
-                raise InputError(
-                    f"{table.path} numbers its rows in order, but {self.path} has those numbers "
-                    "shuffled: give both an id, or save them with no index to match by position"
-                )
-            if not len(strange):
-                return own.get_indexer(wanted), "id"
-            if not (_is_index(key) or _is_index(other)):
-                raise table.refuse(key, strange[0], f"is there twice, or is not in {self.path}")
-        return np.arange(len(self.y)), "position"
 
-
-def _is_index(key: str) -> bool:
-    return key == "index" or key.startswith((UNNAMED, "unnamed: "))
-
-
-def _id_keys(table: Table) -> list[str]:
-    return [key for key, title in table.titles.items() if columns.is_id(title) or _is_index(key)]
-
-
-def _counts_up(cells: pd.Index) -> bool:
-    return any([*cells] == [*map(str, range(first, first + len(cells)))] for first in (0, 1))
+def _alike(scores: dict[Table, _Scores], asked: str) -> tuple[str, dict[Table, np.ndarray]]:
+    """Whether the files hold probabilities or logits, and all of them as that."""
+    kinds = {
+        t: s.kind or (_kind(s.values) if asked == "auto" else asked) for t, s in scores.items()
+    }
+    example = {kind: table.path for table, kind in kinds.items()}
+    if "" in example and not example.keys() & {"logits", "percent"}:
+        raise InputError(
+            f"{example['']} has numbers over 1 and none under 0, so they are neither probabilities "
+            "nor plainly logits: pass --outputs percent or --outputs logits if they are that; "
+            "predicted classes must be written as the labels are"
+        )
+    logits = "logits" in example
+    if logits and (other := example.get("probabilities") or example.get("percent")):
+        raise InputError(
+            f"{example['logits']} has numbers outside 0 to 1, but {other} looks like "
+            "probabilities: save them alike, or pass --outputs logits if all are logits"
+        )
+    found = {}
+    for table, (values, *_) in scores.items():
+        if logits and kinds[table] == "classes":
+            values = np.where(values, 0, np.log(1e-15))
+        elif not logits and kinds[table] in ("percent", ""):
+            values = values / 100
+        # Of two classes, one's score gives the other's. Of more, one with no column is ruled out.
+        if values.shape[1] == 2:
+            found[table] = np.where(np.isnan(values), 0 if logits else 1 - values[:, ::-1], values)
+        else:
+            found[table] = np.where(np.isnan(values), -np.inf if logits else 0, values)
+    return "logits" if logits else "probabilities", found
 
 
 def _kind(values: np.ndarray) -> str:
-    return "probabilities" if 0 <= np.nanmin(values) <= np.nanmax(values) <= 1 + 1e-6 else "logits"
+    """What a file's numbers are by their range, or "" if that does not tell."""
+    low, high = np.nanmin(values), np.nanmax(values)
+    if low < -1e-6:
+        return "logits"
+    if high <= 1 + 1e-6:
+        return "probabilities"
+    single = np.isfinite(values[0]).sum() == 1
+    return "percent" if (50 < high <= 100 if single else _sums_to(values, 100)) else ""
+
+
+def _sums_to(values: np.ndarray, total: float) -> bool:
+    return bool(np.nanmin(values) >= 0 and np.allclose(np.nansum(values, 1), total, 0.021, 0))
 
 
 def _numbers(table: Table, keys: Sequence[str]) -> np.ndarray:
@@ -178,11 +256,3 @@ def _numbers(table: Table, keys: Sequence[str]) -> np.ndarray:
     for row, place in np.argwhere(np.isnan(values))[:1]:
         raise table.refuse(keys[int(place)], row, "is no prediction")
     return values
-
-
-def _filled(values: np.ndarray, kind: str) -> np.ndarray:
-    """Of two classes, one's score gives the other's. Of more, one with no column is ruled out."""
-    lacking, sure = np.isnan(values), kind == "probabilities"
-    if values.shape[1] == 2:
-        return np.where(lacking, 1 - values[:, ::-1] if sure else 0, values)
-    return np.where(lacking, 0 if sure else -np.inf, values)

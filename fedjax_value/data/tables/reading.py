@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import re
 from pathlib import Path
 
 from fedjax_value.core.checks import InputError, check_choice
@@ -10,11 +11,49 @@ from fedjax_value.core.checks import InputError, check_choice
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".xlsx", ".xlsm", ".parquet")
 # What spreadsheets, R, pandas and databases write for no value. "None" is often a real answer.
 _MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "<na>", "\\n")
+# A spreadsheet's error values, also in German, French, Spanish, Italian and Dutch.
+_ERRORS = (
+    "#null! #div/0! #value! #ref! #name? #num! #spill! #calc! #field! #blocked! #connect! #busy! "
+    "#unknown! #python! #timeout! #external! #getting_data #error! #nv #wert! #bezug! #zahl! "
+    "#valeur! #nom? #nombre! #nul! #n/d #¡div/0! #¡valor! #¡ref! #¿nombre? #¡num! #¡nulo! #valore! "
+    "#rif! #nome? #n/b #deel/0! #waarde! #verw! #naam? #getal!"
+)
+# How Spark, Dask, Arrow, DuckDB, Hive and Hugging Face name a table's parts.
+_PART = re.compile(
+    r"part[-._]\d+.*|[\da-f-]{32,36}(-\d+)?\..*|data_\d+\.parquet|\d{5,}_\d+\..*|.*\d-of-\d+[-.].*"
+)
 
 
 def is_table(path: Path) -> bool:
-    """Whether it is a file with a table's suffix."""
-    return path.is_file() and path.name.lower().endswith(SUFFIXES)
+    """Whether it is a file with a table's suffix, or a folder of one table's parts."""
+    return _has_suffix(path) if path.is_file() else bool(parts_of(path))
+
+
+def parts_of(folder: Path) -> list[Path]:
+    """The files of a table that was written in parts, or none if the folder is not one."""
+    if not folder.is_dir():
+        return []
+    named, found = _has_suffix(folder), []
+    for path in sorted(folder.iterdir(), key=_in_order):
+        if path.name.startswith((".", "_")) and "=" not in path.name:
+            continue
+        if path.is_dir() and ("=" in path.name or named):
+            inside = sorted(filter(_has_suffix, path.rglob("[!._]*")), key=_in_order)
+            found += filter(Path.is_file, inside)
+        elif path.is_file() and _has_suffix(path) and (named or _PART.fullmatch(path.name)):
+            found.append(path)
+        elif path.is_dir() or _has_suffix(path):
+            return []
+    return found
+
+
+def _has_suffix(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES)
+
+
+def _in_order(path: Path) -> str:
+    """So that part 10 comes after part 9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +67,7 @@ class Reading:
     decimal: str | None = None
     """The decimal mark, . or , where the numbers do not show which it is."""
     missing: tuple[str, ...] = ()
-    """More cells that stand for no value, besides an empty one, NA, n/a, NaN, null and ?."""
+    """More cells that stand for no value, besides an empty one, NA, n/a, NaN, null, ? and #REF!."""
     not_missing: tuple[str, ...] = ()
     """Those of the usual ones that are real values here, such as a class named NA."""
     id_column: str | None = None
@@ -64,4 +103,4 @@ class Reading:
     def blanks(self) -> frozenset[str]:
         """The cells that stand for no value, in lower case."""
         more, fewer = ({c.strip().casefold() for c in s} for s in (self.missing, self.not_missing))
-        return frozenset({*_MISSING, *more} - fewer | {""})
+        return frozenset({*_MISSING, *_ERRORS.split(), *more} - fewer | {""})

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ UNNAMED = "unnamed column "
 """With its number, the title of a column that has none."""
 _CONTROL = re.compile(r"[\x00-\x08\n-\x1f]")
 _TRUTHS = {"true": "1", "false": "0"}
+_LONGEST_NAME = 200
 
 
 def composed(text: str) -> str:
@@ -36,6 +37,18 @@ def plain(name: str) -> str:
     """A name without what people vary: letter case, width, a full stop, 1.0 or True for 1."""
     name = re.sub(r"(?<=\d)\.0+$|\.$", "", unicodedata.normalize("NFKC", key_of(name)))
     return _TRUTHS.get(name, name)
+
+
+def check_clients(source: object, names: Iterable[str]) -> None:
+    """Refuse names that may be one client's or two clients'. A guess could pay the wrong one."""
+    seen: dict[str, str] = {}
+    for name in names:
+        letters = "".join(c for c in plain(name) if unicodedata.category(c) != "Cf")
+        if (other := seen.setdefault(re.sub(r"(?<!\d)[ .]|[ .](?!\d)", "", letters), name)) != name:
+            raise InputError(
+                f"{source}: {other!r} and {name!r} differ only in letter case, spacing, full stops "
+                "or width: spell them alike if they are one client, and else rename one"
+            )
 
 
 def titles_of(path: Path, header: Sequence[str]) -> dict[str, str]:
@@ -56,6 +69,9 @@ class Table:
         columns: By the same keys, float64 with NaN for no value, or else strings.
         lines: Each row's line in the file, from 1.
         mark: The decimal mark, if it is known.
+        categorical: The keys of the columns that the file declares to be categories.
+        notes: What a reader of the file might not expect, in sentences.
+        parts: If `path` is a folder, each row's file in it.
     """
 
     path: Path
@@ -64,11 +80,20 @@ class Table:
     lines: np.ndarray
     mark: str | None
     reading: Reading
+    categorical: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+    parts: np.ndarray | None = None
+
+    def files(self) -> np.ndarray:
+        """The name of each row's file."""
+        names = np.full(len(self.lines), self.path.name, object)
+        return names if self.parts is None else names + "/" + self.parts
 
     def refuse(self, column: str, row: int, problem: str) -> InputError:
         """An error that points at a cell."""
         title, cell = self.titles.get(column, column), self.text(column)[row]
-        return InputError(f"{self.path}, line {self.lines[row]}: {title} {cell!r:.60} {problem}")
+        path = self.path if self.parts is None else self.path / self.parts[row]
+        return InputError(f"{path}, line {self.lines[row]}: {title} {cell!r:.60} {problem}")
 
     def text(self, column: str) -> np.ndarray:
         """The cells as strings, without the spaces around them. A column that it lacks is empty."""
@@ -105,16 +130,25 @@ class Table:
         """How many of the cells are numbers, and how many are other text."""
         if (cells := self.columns[column]).dtype != object:
             return int(np.count_nonzero(cells == cells)), 0
-        filled, readings = self._readings(column)
-        numbers = int((~np.isnan([*readings.values()])).any(0).sum())
-        return numbers, int(filled.sum()) - numbers
+        codes, cells = pd.factorize(self.text(column))
+        filled, numbers = self._filled(cells), np.array([*map(numerals.is_number, cells)])
+        return int((filled & numbers)[codes].sum()), int((filled & ~numbers)[codes].sum())
+
+    def unit(self, column: str) -> str:
+        """The sign, such as % or $, that all of the column's numbers have; or ""."""
+        if self.columns[column].dtype != object:
+            return ""
+        cells = pd.unique(self.text(column))
+        return numerals.unit(cells[self._filled(cells)])
+
+    def _filled(self, cells: np.ndarray) -> np.ndarray:
+        blanks = self.reading.blanks | numerals.DASHES
+        return np.array([cell.casefold() not in blanks for cell in cells])
 
     def _readings(self, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Which cells hold something, and their numbers under each decimal mark."""
         codes, cells = pd.factorize(self.text(column))
-        blanks = self.reading.blanks | numerals.DASHES
-        filled = np.array([cell.casefold() not in blanks for cell in cells])
-        readings = {}
+        filled, readings = self._filled(cells), {}
         for mark in self.reading.decimal or (",." if self.mark == "," else ".,"):
             readings[mark] = np.full(len(cells), np.nan)
             readings[mark][filled] = numerals.read(cells[filled].tolist(), mark)
@@ -141,6 +175,7 @@ class Stack:
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables, self.first = tables, tables[0]
         self.lengths = [len(table.lines) for table in tables]
+        self.categorical = frozenset().union(*(table.categorical for table in tables))
 
     def refuse(self, column: str, row: int, problem: str) -> InputError:
         """An error that points at a cell."""
@@ -166,9 +201,8 @@ class Stack:
         # 40% may be 40 or 0.4 in another file, and dollars are no euros.
         units = {}
         for table, values in zip(self.tables, parts, strict=True):
-            for row in np.flatnonzero(filled := values == values)[:1]:
-                texts = table.columns[column].dtype == object
-                units[numerals.unit(table.text(column)[filled]) if texts else ""] = table, row
+            for row in np.flatnonzero(values == values)[:1]:
+                units[table.unit(column)] = table, row
         signs = sorted(filter(None, units), key="%".__ne__)
         if len(signs) > 1 or ("%" in signs and len(units) > 1):
             table, row = units.pop(signs[0])
@@ -199,6 +233,8 @@ class Stack:
             other = usual.setdefault(plain(cell), cell) if cell else cell
             if _CONTROL.search(cell):
                 problem = "has a line break or control code: an open quote?"
+            elif len(cell) > _LONGEST_NAME:
+                problem = "is too long for a name"
             elif other != cell and len(plain(cell)) == 1 and plain(cell).isalpha():
                 problem = f"differs from {other!r} only in letter case, width or a final full stop"
             elif other != cell:

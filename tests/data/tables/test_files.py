@@ -1,9 +1,14 @@
 """The forms of file, and of number, that people save."""
 
 import gzip
+import tracemalloc
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +16,7 @@ from hypothesis import strategies as st
 import fedjax_value as fv
 from fedjax_value.data.tables import delimited, numerals
 from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.load import load_rows
 from fedjax_value.data.tables.reading import Reading
 
 FRAME = pd.DataFrame(
@@ -164,3 +170,178 @@ def test_a_cut_file_gets_one_line(name, tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(fv.InputError, match=f"^cannot read {path}: .*$"):
         fv.load_dataset(path)
+
+
+def cells_of(path, **reading):
+    """Each row's client, size and label, by its id."""
+    rows = load_rows(path, "label", None, Reading(**reading))
+    found = zip(rows.origins["client"], np.nan_to_num(rows.x[:, 0]), rows.labels, strict=True)
+    return dict(zip(rows.origins["id"], found, strict=True))
+
+
+EXPECTED = {row.id: (row.client, row.size, row.label) for row in FRAME.fillna(0).itertuples()}
+
+
+def in_parts(folder, frame, name="part-{:05}-c000.snappy.parquet"):
+    folder.mkdir(parents=True)
+    for number, part in enumerate([frame[:0], frame[:3], frame[3:]]):
+        path = folder / name.format(number)
+        part.to_csv(path, index=False) if "csv" in name else part.to_parquet(path, index=False)
+        (folder / f".{path.name}.crc").write_bytes(b"crc")
+    (folder / "_SUCCESS").touch()
+
+
+@pytest.mark.parametrize(
+    "folder, name", [("t.parquet", "{}.parquet"), ("t", "part.{}.parquet"), ("t", "part-{:05}.csv")]
+)
+def test_a_folder_of_parts_is_one_table(folder, name, tmp_path):
+    in_parts(path := tmp_path / folder, FRAME, name)
+    assert cells_of(path) == EXPECTED and set(fv.load_dataset(path).owners) == {"Zürich", "Bern"}
+    origin = load_rows(path, "label", None, Reading()).origins.iloc[3]
+    assert (origin["file"], origin["line"]) == (f"{folder}/{name.format(2)}", 1 + ("csv" in name))
+
+
+@pytest.mark.parametrize("by", [["client"], ["label", "client"]])
+def test_partition_folders_are_columns(by, tmp_path):
+    FRAME.to_parquet(tmp_path / "t", partition_cols=by)
+    assert cells_of(tmp_path / "t") == EXPECTED
+
+
+def test_each_member_s_table_may_be_in_parts(tmp_path):
+    for (client, own), suffix in zip(FRAME.groupby("client"), ["", ".parquet"], strict=True):
+        in_parts(tmp_path / f"{client}{suffix}", own.drop(columns="client"))
+    (tmp_path / "_SUCCESS").touch()
+    assert cells_of(tmp_path) == EXPECTED
+    assert not load_rows(tmp_path, "label", None, Reading()).doubts
+
+
+def test_parts_that_are_not_one_table_are_refused(tmp_path):
+    in_parts(path := tmp_path / "t", FRAME)
+    FRAME.drop(columns="size").to_parquet(path / "part-00009.parquet")
+    with pytest.raises(fv.InputError, match=r"only one of .* has the column size"):
+        cells_of(path)
+    (path / "_delta_log").mkdir()
+    with pytest.raises(fv.InputError, match="Delta table"):
+        cells_of(path)
+
+
+def test_files_that_name_several_clients_are_not_taken_for_clients(tmp_path):
+    FRAME[:10].to_parquet(tmp_path / "january.parquet")
+    FRAME[10:].to_parquet(tmp_path / "february.parquet")
+    with pytest.raises(fv.InputError, match="pass --client-column client"):
+        cells_of(tmp_path)
+    assert load_rows(tmp_path, "label", "client", Reading()).clients == ("Bern", "Zürich")
+
+
+@pytest.mark.parametrize("levels", [[10, 20, 5], [0.5, 1.5, 2.5], ["1", "2", "3"]])
+@pytest.mark.parametrize("by_pandas", [True, False])
+def test_parquet_s_categories_stay_categories(levels, by_pandas, tmp_path):
+    frame = FRAME.assign(ward=pd.Categorical(np.resize(levels, 20)), tags=[[1, 2]] * 20)
+    table = pa.Table.from_pandas(frame)
+    pq.write_table(table if by_pandas else table.replace_schema_metadata(), tmp_path / "t.parquet")
+    notes = fv.load_dataset(tmp_path / "t.parquet").notes
+    assert "Category: smoker (2 levels), ward (3 levels)" in notes
+    assert "tags holds lists or records, and is left out" in notes
+    assert "ward (as asked)" in " ".join(
+        fv.load_dataset(tmp_path / "t.parquet", numeric=["ward"]).notes
+    )
+
+
+def edited(path, change=lambda sheet: None, old=b"", new=b""):
+    """FRAME as a workbook, after a change to its sheet and one to its XML."""
+    FRAME.to_excel(path, index=False)
+    book = openpyxl.load_workbook(path)
+    change(book.active)
+    book.save(path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data.replace(old, new))
+    return path
+
+
+@pytest.mark.parametrize("result, known", [(b"", False), (b"0", False), (b"0.25", True)])
+def test_a_formula_needs_its_result(result, known, tmp_path):
+    def change(sheet):
+        sheet["C3"] = "=1/4"
+
+    path = edited(tmp_path / "t.xlsx", change, b"<f>1/4</f>", b"<f>1/4</f><v>%s</v>" % result)
+    if known:
+        assert cells_of(path) == EXPECTED
+    else:
+        with pytest.raises(fv.InputError, match=r"line 3: size .* never calculated"):
+            cells_of(path)
+        assert len(fv.load_dataset(path, ignore=["size"]).x_train)
+
+
+@pytest.mark.parametrize("error", ["#REF!", "#DIV/0!", "#NAME?", "#N/A", "#SPILL!", "#WERT!"])
+@pytest.mark.parametrize("name", ["t.xlsx", "t.csv"])
+def test_an_error_value_is_missing(error, name, tmp_path):
+    frame = FRAME.assign(size=FRAME["size"].astype(object).fillna(error), job=["a", error] * 10)
+    frame.loc[0, "label"], path = error, tmp_path / name
+    frame.to_csv(path, index=False) if "csv" in name else frame.to_excel(path, index=False)
+    assert cells_of(path) == {key: row for key, row in EXPECTED.items() if key != "000"}
+    assert "job (1 levels, and 10 missing)" in " ".join(fv.load_dataset(path).notes)
+
+
+def test_what_is_hidden_is_read_and_said(tmp_path):
+    def hide(sheet):
+        sheet.row_dimensions.group(3, 5, hidden=True)
+        sheet.column_dimensions.group("C", "D", hidden=True)
+        sheet.parent.active = sheet.parent.create_sheet("cover")
+        sheet.sheet_state = "hidden"
+
+    path = edited(tmp_path / "t.xlsx", hide)
+    assert cells_of(path) == EXPECTED
+    notes = " ".join(fv.load_dataset(path).notes)
+    assert all(what in notes for what in ("3 hidden rows", "2 hidden columns", "hidden sheet"))
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    assert cells_of(edited(tmp_path / "t.xlsx", lambda s: s.merge_cells("E2:E3"))) == EXPECTED
+
+
+def repeated(path):
+    table = pa.table({"label": pa.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])})
+    pq.write_table(table, path, store_schema=False)
+
+
+def diagonal(sheet):
+    for number in range(30, 5000):
+        sheet.cell(number, number, 1)
+
+
+EXPANDING = {
+    "corner.xlsx": lambda path: edited(path, lambda sheet: sheet.cell(2**20, 2**14, 1)),
+    "diagonal.xlsx": lambda path: edited(path, diagonal),
+    "cells.xlsx": lambda path: edited(path, old=b"</row>", new=b"<c/>" * 10**5 + b"</row>"),
+    "line.csv.gz": lambda path: path.write_bytes(gzip.compress(b"x" * 2**20) * 200),
+    "rows.csv.gz": lambda path: path.write_bytes(gzip.compress(b"x,label\n1,a\n" * 10**5) * 50),
+    "columns.csv.gz": lambda path: path.write_bytes(gzip.compress(b"label" + b"," * 10**6 + b"x")),
+    "dictionary.parquet": repeated,
+    "runs.parquet": lambda path: pq.write_table(pa.table({"label": pa.nulls(10**7, "i1")}), path),
+}
+
+
+@pytest.mark.parametrize("name", EXPANDING)
+def test_a_small_file_that_expands_is_refused_in_little_memory(name, tmp_path):
+    EXPANDING[name](path := tmp_path / name)
+    tracemalloc.start()
+    try:
+        with pytest.raises(fv.InputError, match="line 1048576" if "corner" in name else "expands"):
+            fv.load_dataset(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", [None, "DELTA_BYTE_ARRAY"])
+def test_a_repeated_string_counts_for_each_row(encoding, tmp_path, monkeypatch):
+    table = pa.table({"label": ["x" * 1000] * 1000})
+    options = {"column_encoding": encoding, "use_dictionary": not encoding}
+    pq.write_table(table, path := tmp_path / "t.parquet", **options)
+    assert len(read_table(path, ["label"]).lines) == 1000
+    monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 10**6 - 1)
+    with pytest.raises(fv.InputError, match="over the limit"):
+        read_table(path, ["label"])

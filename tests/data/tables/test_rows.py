@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import datasets
 
 import fedjax_value as fv
 from fedjax_value.data.tables import duplicates, folds
@@ -255,3 +256,62 @@ def test_a_large_table_holds_out_a_fifth_of_every_client_and_class(load):
         counts = np.bincount(rows.owners[fold.validation], minlength=4)
         assert counts[0] == 1198 and counts[1] in (1, 2) and counts[2:].tolist() == [1, 0]
         assert abs(rows.y[fold.validation].sum() - rows.y.sum() / 5) < 4
+
+
+@pytest.mark.parametrize(
+    "other", ["st mary", "St  Mary", "StMary", "St. Mary", "St Mary\u200b", "Ｓt Mary"]
+)
+def test_clients_that_may_be_one_or_two_are_refused(other, load, tmp_path):
+    with pytest.raises(fv.InputError, match=r"'St Mary' and .* differ only in"):
+        load(frame(client=["St Mary", other, "Oak"]))
+    (folder := tmp_path / "each").mkdir()
+    for name in ("St Mary.csv", f"{other}.txt"):
+        frame().drop(columns="client").to_csv(folder / name, index=False)
+    with pytest.raises(fv.InputError, match="differ only in"):
+        load_rows(folder, "label", None, Reading())
+
+
+def test_padding_and_unicode_s_two_forms_are_one_client_and_digits_tell_clients_apart(load):
+    names = ["Genève", "Gene\u0300ve ", "1.1", "11", "A+", "A-"]
+    assert load(frame(client=names)).clients == ("1.1", "11", "A+", "A-", "Genève")
+
+
+STEPS = np.random.default_rng(0).integers(1, 6, COUNT).cumsum()
+SERIALS = {
+    "counted": np.arange(COUNT),
+    "with gaps": 300 + STEPS,
+    "sparse": np.random.default_rng(0).integers(1, 9999, COUNT).cumsum(),
+    "padded": [f"{n:06}" for n in STEPS],
+    "twice each": 7000 + np.arange(COUNT) // 2,
+    "prefixed": [f"S-{n // 3:04}" for n in range(COUNT)],
+    "by each client": np.arange(COUNT) // 3,
+    "Excel's days": 45000.5 + np.arange(COUNT) // 4,
+    "YYYYMMDD": pd.date_range("2024-01-20", periods=COUNT, freq="8h").strftime("%Y%m%d"),
+    "seconds": 1.7e9 + 977.25 * STEPS,
+}
+
+
+@pytest.mark.parametrize("kind", SERIALS)
+@pytest.mark.parametrize("classes", [2, 4])
+def test_serial_numbers_that_were_issued_by_class_are_refused(kind, classes, load):
+    table = frame(ref=SERIALS[kind], label=np.arange(COUNT) * classes // COUNT)
+    with pytest.raises(fv.InputError, match="ref looks like serial numbers"):
+        load(table.sample(frac=1, random_state=0))
+    assert roles(load(table, ignore=["ref"]))["ref"] == "left out"
+    assert roles(load(table, categorical=["ref"]))["ref"] == "category"
+    assert len(load(frame(ref=SERIALS[kind])).y) == COUNT
+
+
+def test_serial_numbers_that_tell_much_or_tell_a_target_are_refused(load):
+    noise = np.random.default_rng(0).normal(size=COUNT)
+    for label in (np.arange(COUNT) + 20 * noise > 60, np.arange(COUNT) + 5 * noise):
+        with pytest.raises(fv.InputError, match="ref looks like serial numbers"):
+            load(frame(ref=STEPS, label=label))
+
+
+@pytest.mark.parametrize("name", ["breast_cancer", "wine", "diabetes", "iris"])
+@pytest.mark.parametrize("scale", [10, 10**5])
+def test_real_measurements_in_whole_numbers_are_no_serials(name, scale, load):
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True, as_frame=True)
+    table = (x * scale).round().assign(label=y, client=np.resize([*"ABC"], len(y)))
+    assert load(table.sort_values(x.columns[0])).x.shape[1] == x.shape[1]
