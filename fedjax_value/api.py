@@ -28,6 +28,7 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
 from fedjax_value.games.outside import Outside
+from fedjax_value.models.copies import check_copies, check_not_overwritten
 from fedjax_value.models.lora import as_products
 from fedjax_value.results.about import About
 from fedjax_value.results.attribution import Attribution
@@ -82,7 +83,7 @@ def value_clients(
         baseline: The score with nobody's data. By default it is the best constant guess's, or
             that of `params` if it is better.
         outputs: "logits", "probabilities" or "values". By default the metric, the loss or else
-            the labels' type tells logits from a regression's values.
+            the labels' type tells a regression's values, and the model whether it gives logits.
         corrupt: As in `fv.simulate`. Unless it is a `jax.tree_util.Partial`, as `fv.noisy_updates`
             gives, it may be host code, so the coalitions train in turn.
         trained: The model that `fv.simulate` gave with these arguments, to save training it again.
@@ -192,11 +193,13 @@ def value_round(
     declared = methods.named("method", method, "update") if isinstance(method, str) else None
     if declared:
         declared.check(count, options)
-    outside = Outside(model, before, host)
+    check_copies(before, {f"the model of the client {name!r}": after[name] for name in after})
+    outside = Outside(model, before, host, products=lora == "products")
     params = outside.params
 
     def load(name: Id) -> PyTree:
-        return matched(f"the model of the client {name!r}", outside.read(after[name]), params)
+        whose = f"the model of the client {name!r}"
+        return matched(whose, outside.read(after[name], whose), outside.params)
 
     models, settings = [*after], {"load": load, "execution": execution, "pad": declared is not None}
     if lora == "products":
@@ -205,6 +208,7 @@ def value_round(
     counted = np.asarray(round.sizes)[:count] > 0
     if not counted.any():
         raise InputError("no client has both samples and a finite model")
+    check_not_overwritten(model, before, round.sent, round.sizes)
     for name, size, kept in zip(after, given, counted, strict=True):
         if not kept:
             why = "an update that is not finite" if size else "having no samples"

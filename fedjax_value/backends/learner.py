@@ -75,6 +75,10 @@ class Learner(Protocol):
         """Those of the model's outputs on `x`."""
         ...
 
+    def check(self, x: PyTree, y: PyTree) -> None:
+        """Raise if the model, these samples and the loss don't suit each other."""
+        ...
+
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Any, Any, Any]:
         """In evaluation mode: `metrics.by_sample`, and `foretold`."""
         ...
@@ -157,6 +161,9 @@ class JaxLearner:
 
     def output_shapes(self, x: PyTree) -> Any:
         return metrics.output_shapes(self.model, self._params({}), x)
+
+    def check(self, x: PyTree, y: PyTree) -> None:
+        metrics.check_labels(self.loss, self.model, self._params({}), x, y)
 
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Array, Array, Any]:
         outputs = self._outputs(w, batch, training=False)

@@ -1,6 +1,7 @@
 """A `torch.nn.Module` as a function of a state dict."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fedjax_value.core import names, reduced, trees
+from fedjax_value.core import activations, metrics, names, reduced, trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.labels import logits_of
 from fedjax_value.core.trees import PyTree
@@ -25,7 +26,8 @@ _CPU_BLOCK = 2**19
 class Network:
     """Runs the module in eval mode, on its own device and in its own types, and never changes it.
 
-    A state dict may hold only some of its tensors. The module's own serve for the rest.
+    A state dict may hold only some of its tensors. The module's own serve for the rest. Each
+    forward pass is given copies, since a layer may write to its weights or its buffers.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -44,23 +46,71 @@ class Network:
         if self._like is None:
             raise InputError(f"the module {type(module).__name__} has no float parameter")
         self._held: dict[str, tuple[np.ndarray, torch.Tensor]] = {}
+        # The frozen matrices that adapters can be merged into.
+        adapted = (part for part in module.modules() if hasattr(part, "merged"))
+        bases = (max(part.parameters(), key=torch.numel, default=None) for part in adapted)
+        self._bases = {first[id(b)] for b in bases if b is not None and not b.requires_grad}
 
-    def read(self, given: Any) -> Arrays:
+    def read(self, given: Any, whose: object) -> Arrays:
         """A state dict or a module, as NumPy arrays under this module's names."""
         given = given.state_dict() if isinstance(given, torch.nn.Module) else given
         if not isinstance(given, Mapping):
             raise InputError(f"a PyTorch model's parameters are a state dict, not {given!r:.40}")
         owner = f"the module {type(self.module).__name__}"
-        given = names.renamed("the state dict", given, self._tensors, owner) if given else {}
+        given = names.renamed(whose, given, self._tensors, owner) if given else {}
         return {self._names[key]: trees.as_numpy(array) for key, array in given.items()}
 
     def counted(self, params: Arrays) -> dict[str, bool]:
         """Which arrays are weights and not buffers."""
         return {key: key in self._weights for key in params}
 
-    def rounds(self, keys: Collection[str]) -> list[str]:
-        """Those among `keys` that the module holds in half precision."""
-        return [key for key in keys if self._own[key].element_size() < 4]
+    def in_float32(self, keys: Collection[str]) -> "Network":
+        """The same, as after `module.float()` if any of `keys` is held in half precision."""
+        if all(self._own[key].element_size() >= 4 for key in keys):
+            return self
+        wide = copy.copy(self)
+        wide._own = {
+            name: t.detach().float() if t.is_floating_point() and t.element_size() == 2 else t
+            for name, t in self._own.items()
+        }
+        wide._like, wide._held = next(t for t in wide._own.values() if t.is_floating_point()), {}
+        return wide
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a BatchNorm has no running statistics, and so uses the batch's in eval mode."""
+        kinds = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
+        return any(isinstance(m, kinds) and m.running_mean is None for m in self.module.modules())
+
+    def check(self, params: Arrays, score: Callable, outputs: Any, x: PyTree, y: PyTree) -> None:
+        """`metrics.check_outputs` for this module."""
+        rows = trees.take(x, slice(activations.ROWS))
+        weights = {name: params.get(name, self._own[name]) for name in self._weights}
+
+        def probe(one_logit: bool) -> str | None:
+            def run(own: Arrays) -> np.ndarray:
+                return self(params if own is weights else params | own, rows)
+
+            return activations.probed(run, weights, one_logit)
+
+        metrics.check_outputs(score, outputs, x, y, probe)
+
+    def check_unmerged(self, params: Arrays, change: Callable[[str], Any]) -> None:
+        """Raise if adapters were merged into their base, which `change(key)` has then moved."""
+        for name, part in self.module.named_modules():
+            if getattr(part, "merged", False) is True:
+                raise InputError(
+                    f"the adapters of {name or 'the module'} are merged into its weights, so "
+                    "others would have no effect: call train() or unmerge_adapter() first"
+                )
+        for key in self._bases & params.keys():
+            # Merging and unmerging leaves rounding errors.
+            rounding = max(2 * torch.finfo(self._weights[key].dtype).eps, 1e-5)
+            if np.abs(change(key)).max() > rounding * np.abs(params[key]).max():
+                raise InputError(
+                    f"the frozen {key} has changed, as it does when eval() merges adapters into "
+                    "it: take the state dicts after train() or unmerge_adapter()"
+                )
 
     def __call__(self, params: Arrays, x: PyTree) -> np.ndarray:
         """The logits or predictions."""
@@ -113,11 +163,7 @@ class Network:
             if name not in self._held or self._held[name][0] is not array:
                 self._held[name] = array, as_tensor(array).to(self._own[name])
         tensors = self._own | {name: self._held[name][1] for name in params}
-        # Some layers write to their buffers even in eval mode.
-        return {
-            name: tensor.detach() if name in self._weights else tensor.detach().clone()
-            for name, tensor in tensors.items()
-        }
+        return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def forward(self, tensors: dict[str, torch.Tensor], x: PyTree) -> torch.Tensor:
         """The logits or predictions, in the modes that the layers are in."""
@@ -127,7 +173,9 @@ class Network:
             inspect.signature(self.module.forward).bind(*spread[0], **spread[1])
         except TypeError:  # It takes them as one argument.
             spread = (inputs,), {}
-        return logits_of(torch.func.functional_call(self.module, tensors, *spread))
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
+        with _restoring(self.module):
+            return logits_of(torch.func.functional_call(self.module, copies, *spread))
 
     def _input(self, leaf: np.ndarray) -> torch.Tensor:
         tensor, like = as_tensor(np.array(leaf)), self._like
@@ -145,6 +193,24 @@ class Network:
         finally:
             for part, mode in modes.items():
                 part.training = mode
+
+
+@contextlib.contextmanager
+def _restoring(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what `forward` keeps in its layers' attributes, such as a flag or a cached weight."""
+    kept = {part: dict(vars(part)) for part in module.modules()}
+    try:
+        for part, own in kept.items():
+            for name, value in own.items():
+                if isinstance(value, torch.Tensor):
+                    vars(part)[name] = value.clone()
+                elif type(value) in (dict, list, set):
+                    vars(part)[name] = value.copy()
+        yield
+    finally:
+        for part, own in kept.items():
+            vars(part).clear()
+            vars(part).update(own)
 
 
 class _PlainBatchNorm(TorchFunctionMode):

@@ -55,6 +55,9 @@ class TorchLearner:
             self._shapes[key] = self.network(self.arrays, trees.take(x, slice(1))).shape[1:]
         return jax.ShapeDtypeStruct((trees.length(x), *self._shapes[key]), np.float32)
 
+    def check(self, x: PyTree, y: PyTree) -> None:
+        self.network.check(self.arrays, self.loss, self.output_shapes(x), x, y)
+
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Any, Any, Any]:
         sums, counts = np.zeros((2, len(batch.mask)), "f4")
         foretold, tensors = jax.tree.map(np.array, batch.y), self._tensors(w)
@@ -106,7 +109,9 @@ class TorchLearner:
         return carry, jax.tree.map(lambda *parts: np.stack(parts), *outs)
 
     def _tensors(self, w: Flat) -> Tensors:
-        return self.network.tensors(self.arrays | jax.device_get(w))
+        w = jax.device_get(w)
+        self.network.check_unmerged(w, lambda key: w[key] - self.arrays[key])
+        return self.network.tensors(self.arrays | w)
 
     def _slices(self, batch: Batch) -> Iterator[tuple[np.ndarray, PyTree, PyTree]]:
         real, width = np.flatnonzero(batch.mask), math.prod(self.output_shapes(batch.x).shape[1:])

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from fedjax_value.client_value.estimates import require_mixture
 from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
 from fedjax_value.core.labels import layout, logits_of
-from fedjax_value.core.metrics import check_label_range, hits
+from fedjax_value.core.metrics import accuracy, hits
 from fedjax_value.core.round import Estimate
 from fedjax_value.games.base import BaseGame
 from fedjax_value.games.cache import Cache
@@ -41,7 +41,7 @@ def values_by_class(method: Callable[[Any], Estimate], game: BaseGame) -> Estima
     room, labels = mixture.execution.budget * _MEMORY_SHARE, mixture.y_val
     outputs = Cache(lambda weights, needed: logits_of(mixture.mixed(weights, needed)[1]), room)
     first = outputs(np.zeros((1, mixture.num_players), np.float32))[0]
-    check_label_range(first, labels)
+    mixture.check(accuracy, first)
     form = layout(first, labels)
     labels = labels.reshape(form.shape)
     gram = mixture.inner_products() if "gram" in game.gives else None

@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from fedjax_value.client_value.estimates import finish, require_mixture
 from fedjax_value.core import trees
-from fedjax_value.core.checks import check_count, check_range, is_concrete
+from fedjax_value.core.checks import check_count, check_range
 from fedjax_value.core.labels import soundness
-from fedjax_value.core.metrics import BUILT_IN, Loss, check_label_range, loss_for, mean_loss
+from fedjax_value.core.metrics import BUILT_IN, Loss, loss_for, mean_loss
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import BaseGame, Extremes
@@ -48,8 +48,7 @@ def fitted_weights(
     check_range("rate", rate, 0, open_low=True)
     game = require_mixture(game, "fitted_weights")
     ends, loss = game.observe_extremes(rest=False), loss or loss_for(game.metric)
-    if loss in BUILT_IN and is_concrete(game.y_val):
-        check_label_range(ends.empty[1], game.y_val)
+    game.check(loss, ends.empty[1])
     weights = _fit(ends, game.weights(game.active), game.y_val, rate, loss, steps)
     return finish(game, weights, game.active.sum() + 1, if_zero="no model's outputs are finite")
 

@@ -1,5 +1,6 @@
 """A model from the Hugging Face hub or a folder, and text for it."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.files import first_line, reading
 
 CONTEXT = 128
-"""Text is cut into rows of so many tokens, or of as many as the model takes."""
+"""Running text is cut into rows of so many tokens, or of as many as the model takes."""
 
 
 def model(name: str, start: Path) -> Any:
@@ -46,7 +47,8 @@ def model(name: str, start: Path) -> Any:
 
 def next_tokens(name: str, module: Any, path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The text's tokens in rows, each with the next one as its label."""
-    text, tokenizer, width = _opened(name, module, path)
+    text, tokenizer, most = _opened(name, module, path)
+    width = min(most, CONTEXT)
     ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
     if len(ids) < 2:
         raise InputError(f"{path} holds fewer than two tokens")
@@ -77,7 +79,7 @@ def lines(name: str, module: Any, path: Path) -> tuple[Any, Callable[[Any], str]
 
 
 def _opened(name: str, module: Any, path: Path) -> tuple[str, Any, int]:
-    """The file's text, the tokenizer, and the most tokens in a row."""
+    """The file's text, the tokenizer, and the most tokens that the model takes."""
     import transformers
 
     if not module.can_generate() or module.config.is_encoder_decoder:
@@ -86,4 +88,4 @@ def _opened(name: str, module: Any, path: Path) -> tuple[str, Any, int]:
         text = path.read_text(encoding="utf-8-sig")
     with reading(f"the tokenizer of {name}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return text, tokenizer, min(CONTEXT, getattr(module.config, "max_position_embeddings", CONTEXT))
+    return text, tokenizer, getattr(module.config, "max_position_embeddings", sys.maxsize)

@@ -93,11 +93,10 @@ def validation(path: Path) -> tuple[Any, np.ndarray]:
         if arrays[key].dtype.kind not in "buif" or not np.isfinite(arrays[key]).all():
             raise InputError(f"{path}: {key} must hold finite numbers")
     if unused := [key for key in arrays if key not in (*inputs, label)]:
-        console.say(
-            f"warning: {path}: the model is given x alone, and not {', '.join(unused)}; "
-            "rename x to give it a dict of them all",
-            error=True,
-        )
+        text = f"{path}: the model is given x alone, and not {', '.join(unused)}"
+        if any("mask" in key.lower() or key == "token_type_ids" for key in unused):
+            raise InputError(f"{text}: rename x to give it a dict of them all, or leave those out")
+        console.say(f"warning: {text}; rename x to give it a dict of them all", error=True)
     x = arrays[keys["x"]] if "x" in keys else {key: arrays[key] for key in inputs}
     check_samples(str(path), x, arrays[label])
     return x, arrays[label]
@@ -125,8 +124,8 @@ def _round(
         client = composed(path.name if path.is_dir() else path.stem)
         if path.samefile(start) or path.samefile(sizes):
             continue
-        if path.is_dir() and client.casefold() not in known:
-            console.say(f"warning: {path} is left out: {sizes} has no row for it", error=True)
+        if path.is_dir() and client.casefold() not in known and not _holds_a_model(path):
+            console.say(f"warning: {path} is left out: it holds no model", error=True)
         elif not path.is_dir() and path.suffix.lower() not in (*SUFFIXES, *PICKLES):
             others.setdefault(client.casefold(), path)
         elif clients.setdefault(client, path) != path:
@@ -151,6 +150,10 @@ def _round(
 
     found = {client: size(client) for client in clients}
     return RoundFiles(name, start, clients, found, tuple(names))
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return any(path.suffix.lower() in SUFFIXES for path in listed(folder))
 
 
 def listed(folder: Path) -> list[Path]:

@@ -220,7 +220,7 @@ def _start(options: Score, model: Any, x: Any, files: RoundFiles) -> Outside:
     if any(np.isnan(leaf).any() for leaf in params.values()):
         raise InputError(f"{files.start} holds NaN")
     try:
-        outside = Outside(model, params)
+        outside = Outside(model, params, products=options.lora == "products")
         if outside.is_jax:
             metrics.output_shapes(outside.model, outside.params, x)
         else:
@@ -240,18 +240,13 @@ def _gathered(
     params, first = outside.params, {}
 
     def load(path: Path) -> dict[str, Any]:
-        arrays = load_weights(path)
-        try:
-            arrays = outside.read(arrays)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        arrays = renamed(path, arrays, params)
+        arrays = renamed(path, outside.read(load_weights(path), path), outside.params)
         # All may leave out the frozen arrays. If only some do, a file has lost something.
         other, keys = first.setdefault("keys", (path, set(arrays)))
         for key in sorted(keys ^ set(arrays)):
             lacks, has = (path, other) if key in keys else (other, path)
             raise InputError(f"{lacks} lacks the key {key}, which {has} has")
-        return dict.fromkeys(params) | arrays
+        return dict.fromkeys(outside.params) | arrays
 
     models, settings = [*files.clients.values()], {"load": load, "are_updates": options.updates}
     if options.lora == "products":

@@ -9,15 +9,19 @@
 A negative label is ignored, as padding is.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
+from fedjax_value.core import trees
+from fedjax_value.core.checks import InputError, is_concrete
+
+# The share of the targets' standard deviation that a step of their float type may be.
+_MOST_ROUNDING = 2e-3
 
 
 class Layout(NamedTuple):
@@ -97,7 +101,7 @@ def check(outputs: Any, y: Any) -> None:
         raise InputError("the labels are one-hot: pass y.argmax(-1)")
 
 
-def warn_if_unshifted(x: Any, y: Any) -> None:
+def check_shifted(x: Any, y: Any) -> None:
     """Hugging Face's causal models shift their labels themselves, so people pass the inputs."""
     ids = x.get("input_ids") if isinstance(x, Mapping) else x
     shape = getattr(y, "shape", ())
@@ -105,12 +109,26 @@ def warn_if_unshifted(x: Any, y: Any) -> None:
         return
     ids, y = np.asarray(ids), np.asarray(y)
     if ids.dtype.kind in "iu" and ((ids == y) | (y < 0)).all():
-        warnings.warn(
+        raise InputError(
             "the labels equal the input tokens. A causal language model predicts the next one: "
-            "shift the labels left by one, and put -100 in the last place",
-            ValuationWarning,
-            stacklevel=3,
+            "shift the labels left by one, and put -100 in the last place"
         )
+
+
+def check_resolution(y: Any) -> None:
+    """Raise for a regression's targets that lie too far from 0 for JAX's floats to tell apart."""
+    for leaf in jax.tree.leaves(trees.to_numpy(y)) if is_concrete(y) else ():
+        if leaf.dtype.kind not in "iuf" or not leaf.size or not np.isfinite(leaf).all():
+            continue
+        # Small whole numbers may be classes, and numbers near 1 may be weights.
+        least, dtype = 10 if leaf.dtype.kind == "f" else trees.MOST_CLASSES, jnp.result_type(float)
+        size, spread = (np.ravel(f(leaf, 0, float)) for f in (np.mean, np.std))
+        far = (abs(size) > least) & (abs(size) * np.finfo(dtype).eps > _MOST_ROUNDING * spread)
+        if (far := far & np.ravel((leaf != leaf[0]).any(0))).any():
+            raise InputError(
+                f"the targets vary by {spread[far][0]:.3g} around {size[far][0]:.3g}, too far from "
+                f"0 for {dtype}: subtract their mean from them and from the model's outputs"
+            )
 
 
 def _faults(form: Layout, y: Any) -> tuple[Any, Any, Any, Any]:

@@ -6,6 +6,8 @@ depends on which rows were drawn. `labels.py` has the forms that class labels ma
 
 import dataclasses
 import functools
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from fedjax_value.core import labels, reduced
+from fedjax_value.core import activations, labels, reduced
 from fedjax_value.core.checks import InputError, is_concrete
-from fedjax_value.core.model import Model
+from fedjax_value.core.model import Model, forward
 from fedjax_value.core.ranking import area_under_curves
 from fedjax_value.core.trees import PyTree, along_rows, is_float, length, ratio, widen
 
@@ -24,6 +26,10 @@ Loss = Callable[[Any, Any], Array]
 Metric = Callable[[Any, Any], Array]
 Logits = Float[Array, "batch classes"]
 Score = Float[Array, ""]
+
+# What people call the two arguments of a metric. A bare y may be either.
+_LABELS = re.compile(r"(^|_)(true|truth|actual|gold|gt|label|target|reference|observed)s?($|_)")
+_OUTPUTS = re.compile(r"pred|logit|output|prob|score|hat|^(p|z|out)$")
 
 
 def cross_entropy(outputs: Logits, y: Any) -> Float[Array, " batch"]:
@@ -161,6 +167,7 @@ def by_sample(loss: Loss, outputs: PyTree, y: PyTree) -> tuple[Array, Array]:
 
     The loss of a set is the ratio of their totals, so every token weighs the same.
     """
+    check_order(loss)
     losses, rows = jnp.asarray(loss(outputs, y)), length(y)
     counted = jnp.ones(losses.shape, bool)
     if loss is cross_entropy:
@@ -189,6 +196,7 @@ def scored(metric: Metric, keep: bool, y_val: PyTree, outputs: PyTree, anybody: 
     A client's update may overflow, which accuracy counts as wrong. But without `anybody`, outputs
     of NaN are a fault of the model or of the validation set, and no value means anything.
     """
+    check_order(metric)
     value = metric(outputs, y_val)
     if jnp.shape(value) != ():
         raise InputError(f"metric(outputs, y) must give one number, not shape {jnp.shape(value)}")
@@ -209,18 +217,64 @@ def _undefined(metric: Metric, outputs: PyTree, y: PyTree) -> Array:
 
 def output_shapes(model: Model, params: PyTree, x: Any) -> Any:
     """The shapes of the model's outputs. It is traced once for each shape of the arguments."""
-    return _apply.eval_shape(model, params, x)
+    return forward.eval_shape(model, params, x)
 
 
 def check_labels(score: Callable, model: Model, params: PyTree, x: Any, y: Any) -> None:
-    """Raise if `score` is one of the functions above, and the labels don't suit it or the model."""
+    """Raise if a JAX model, the labels and a metric or a loss don't suit each other."""
+    check_order(score)
+    if score in (*BUILT_IN, *REGRESSION):
+        outputs = output_shapes(model, params, x)
+        probe = functools.partial(activations.traced, model, params, x)
+        check_outputs(score, outputs, x, y, probe)
+
+
+def check_outputs(
+    score: Callable, outputs: Any, x: Any, y: Any, probe: Callable[[bool], str | None]
+) -> None:
+    """The same for any model, given its outputs' shapes and `activations.probed` for it."""
     if score in (*BUILT_IN, *REGRESSION) and is_concrete(y):
-        check_label_range(output_shapes(model, params, x), y, score)
-        labels.warn_if_unshifted(x, y)
+        check_label_range(outputs, y, score)
+    if score not in BUILT_IN:
+        return
+    labels.check_shifted(x, y)
+    form = labels.layout(outputs, y)
+    if needs_logits(score, form.one_logit) and (found := probe(form.one_logit)):
+        if score is auroc and form.classes == 2 and found == activations.SOFTMAX:
+            return
+        raise InputError(
+            f"the model ends in {found}, but {name_of(score)} takes logits: leave that last step "
+            "out of the model, or pass a metric or a loss of your own"
+        )
+
+
+def needs_logits(score: Callable, one_logit: bool) -> bool:
+    """Whether an activation changes it. None moves a row's largest output, or reorders rows."""
+    return score not in ((auroc,) if one_logit else (accuracy, balanced_accuracy, macro_f1))
+
+
+def check_order(score: Callable) -> None:
+    """Raise if the names of its arguments say that it takes the labels first."""
+    first, second = (*_arguments(score, False), *_arguments(score, True), "", "")[:2]
+    leans = [-1 if _OUTPUTS.search(n) else int(bool(_LABELS.search(n))) for n in (first, second)]
+    if leans[0] > leans[1] and (leans[0] > 0 or first.startswith("y")):
+        name = name_of(score)
+        raise InputError(
+            f"{name} takes ({first}, {second}), but the order here is (outputs, y): pass "
+            f"lambda outputs, y: {name}(y, outputs), and negate a metric for which lower is better"
+        )
+
+
+def _arguments(function: Callable, unwrapped: bool) -> list[str]:
+    try:
+        found = inspect.signature(function, follow_wrapped=unwrapped).parameters.values()
+    except ValueError:  # It is compiled code.
+        return []
+    return [p.name.lower() for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def check_label_range(outputs: Any, y: Any, score: Callable | None = None) -> None:
-    """The same, given the outputs or their shapes. With no `score`, the labels are classes."""
+    """Raise unless the labels suit outputs of these shapes. With no `score`, they are classes."""
     if score in REGRESSION:
         if not np.isfinite(np.asarray(y)).all():
             raise InputError("the targets hold NaN or an infinity: leave those rows out")
@@ -234,11 +288,6 @@ def check_two_classes(y: Any) -> None:
     """Raise if AUROC would have no meaning."""
     if (np.unique(y) >= 0).sum() < 2:
         raise InputError("AUROC needs two classes among the validation rows, which hold one")
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(model: Model, params: PyTree, x: Any) -> Any:
-    return model.apply(params, x)
 
 
 def _spread(weights: Any, rows: Array) -> Array:

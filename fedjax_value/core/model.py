@@ -97,6 +97,12 @@ def _changed(model: Model, params: PyTree, x: PyTree, rows: int) -> Static:
     return Static(tuple(old is not new for old, new in pairs))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def forward(model: Model, params: PyTree, x: Any) -> Any:
+    """`model.apply`, traced once for each shape of the arguments."""
+    return model.apply(params, x)
+
+
 def as_model(model: Model | Apply) -> Model:
     """Accept a plain `apply` function wherever a `Model` is taken."""
     if isinstance(model, Model):

@@ -22,6 +22,7 @@ def as_validation(pair: Any) -> tuple[PyTree, PyTree]:
         raise InputError("the validation set must be a pair (x_val, y_val)")
     x, y = trees.as_inputs(pair[0]), trees.as_targets(pair[1])
     check_samples("the validation set", x, y)
+    labels.check_resolution(pair[1])
     return x, y
 
 

@@ -21,7 +21,7 @@ PyTree = Any
 FULL = jax.lax.Precision.HIGHEST
 
 # No vocabulary has a token of this number.
-_MOST_CLASSES = 2**19
+MOST_CLASSES = 2**19
 
 
 def is_float(leaf: Any) -> bool:
@@ -83,7 +83,7 @@ def as_targets(y: PyTree) -> PyTree:
         if isinstance(leaf, jax.Array):
             return leaf
         leaf = as_numpy(leaf)
-        large = leaf.dtype == np.int64 and np.abs(leaf).max(initial=0) >= _MOST_CLASSES
+        large = leaf.dtype == np.int64 and np.abs(leaf).max(initial=0) >= MOST_CLASSES
         return leaf.astype(float) if large else leaf
 
     return as_arrays(_data(convert, y))

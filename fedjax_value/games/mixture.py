@@ -12,18 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from fedjax_value.core import reduced, trees
+from fedjax_value.core import activations, reduced, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.labels import layout, logits_of
+from fedjax_value.core.labels import check_resolution, layout, logits_of
 from fedjax_value.core.metrics import (
     BUILT_IN,
     REDUCED,
     REGRESSION,
+    Loss,
     Metric,
     accuracy,
-    check_label_range,
+    check_order,
+    check_outputs,
     scored,
 )
 from fedjax_value.core.records import STATIC, assign, pytree
@@ -66,6 +68,10 @@ class MixtureGame(BaseGame):
         """As `extremes`, with outputs beside the values."""
         results = self.observe(*extreme_masks(self.active, True, rest))
         return split_extremes(results, True, rest)
+
+    @abc.abstractmethod
+    def check(self, score: Metric | Loss, outputs: PyTree = None) -> None:
+        """Raise if the model or the labels don't suit `score`. `outputs` are some model's."""
 
     def check_inputs(self, x: PyTree) -> None:
         """Refuse validation inputs that hold NaN, unless the model makes numbers of it."""
@@ -142,9 +148,12 @@ class OutputGame(MixtureGame):
     execution: Execution = dataclasses.field(default=AUTO, metadata=STATIC)
 
     def __post_init__(self) -> None:
-        assign(self, sizes=checked_sizes(self.sizes), y_val=trees.as_targets(self.y_val))
+        given = self.y_val
+        assign(self, sizes=checked_sizes(self.sizes), y_val=trees.as_targets(given))
         if trees.length(self.y_val) == 0:
             raise InputError("the validation set has no rows")
+        check_resolution(given)
+        check_order(self.metric)
         if self.gram is not None:
             assign(self, gram=trees.widen(jnp.asarray(_within_float32(self.gram))))
             if self.gram.shape != 2 * self.sizes.shape:
@@ -175,6 +184,27 @@ class OutputGame(MixtureGame):
         lengths = jnp.sqrt(jnp.diagonal(gram)) * jnp.sqrt(jnp.maximum((weights * dots).sum(), 0))
         return jnp.clip(trees.ratio(dots, lengths), -1, 1)
 
+    def check(self, score: Metric | Loss, outputs: PyTree = None) -> None:
+        if score in (*BUILT_IN, *REGRESSION):
+            self._check_on(score, logits_of(outputs)[None])
+
+    def _check_on(self, score: Metric | Loss, stack: Any) -> None:
+        """With no parameters at hand, outputs that look like probabilities are extrapolated."""
+
+        def probe(one_logit: bool) -> str | None:
+            found = activations.suggested(stack, one_logit) if is_concrete(stack) else None
+            if found not in (activations.SIGMOID, activations.SOFTMAX):
+                return None
+            active = np.asarray(self.active)
+            return activations.probed(
+                lambda weights: self.outputs((weights * active)[None]),
+                np.zeros(self.num_players, np.float32),
+                one_logit,
+            )
+
+        one = jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
+        check_outputs(score, one, None, self.y_val, probe)
+
     def _run(self, weights: Array, needed: Array | None, keep: bool) -> Any:
         size = self.execution.chunk or _OUTPUT_CHUNK
         if not is_concrete(weights, needed, self):
@@ -192,9 +222,7 @@ class OutputGame(MixtureGame):
             else:
                 outputs = self.outputs(jax.device_put(table[chunk[rows]]))
             if not parts and self.metric in (*BUILT_IN, *REGRESSION):
-                stack = logits_of(outputs)
-                one = jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
-                check_label_range(one, self.y_val, self.metric)
+                self._check_on(self.metric, logits_of(outputs))
             anybody = table[chunk[rows]].any(1)
             parts.append(_score_all(self.metric, keep, self.y_val, (outputs, anybody)))
         join = np.concatenate if is_concrete(parts) else jnp.concatenate
@@ -205,6 +233,25 @@ class OutputGame(MixtureGame):
             return self.outputs(weights), weights.any(1)
         probe = np.zeros((1, self.num_players), np.float32)
         return on_host(self.outputs, weights, None, lambda: self.outputs(probe)), weights.any(1)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostGame(OutputGame):
+    """One whose model is at hand. `checker(score)` is `metrics.check_outputs` for that model."""
+
+    checker: Callable[[Any], None] = dataclasses.field(metadata=STATIC, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check(self.metric)
+
+    def check(self, score: Metric | Loss, outputs: PyTree = None) -> None:
+        if score in (*BUILT_IN, *REGRESSION):
+            self.checker(score)
+
+    def _check_on(self, score: Metric | Loss, stack: Any) -> None:
+        """The metric was checked when the game was built."""
 
 
 @jax.jit

@@ -1,17 +1,17 @@
 """Games of rounds that were trained elsewhere, for a model of any kind."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
-import jax
-
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.model import Model
-from fedjax_value.core.names import named_model
+from fedjax_value.core.model import forward
+from fedjax_value.core.names import named_model, renamed
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.round import RoundGame, host_game
+from fedjax_value.models import lora
 from fedjax_value.models.adapters import is_a, model_and_params
 
 
@@ -20,30 +20,55 @@ class Outside:
 
     Attributes:
         params: The global model, as games take it.
-        read: Puts a client's parameters in that form.
         is_jax: Whether the model can be traced.
+        products: Whether the server averages the products of low-rank adapters.
     """
 
     model: Any
-    read: Callable[[Any], PyTree]
 
-    def __init__(self, model: Any, params: Any, host: bool = False) -> None:
+    def __init__(self, model: Any, params: Any, host: bool = False, products: bool = False) -> None:
         self.is_jax, self._build = not host, host_game if host else RoundGame
+        self.products = products
         if is_a(model, "torch.Module"):
             from fedjax_value.backends.torch import Network  # PyTorch is an extra.
             from fedjax_value.games.torch import torch_game
 
             self.model = network = Network(model)
-            self.params, self.read = network.read(params), network.read
+            # The scales that the model multiplies its adapters by, and the global model's own.
+            self._used = self._scales = lora.scales_of(network.module)
+            self._read, whose = network.read, "the global model"
+            arrays, self._scales = network.read(params, whose), self._scales_of(params, whose)
+            self.params = lora.rescaled(arrays, self._scales, self._used)
             self.is_jax, self._build = False, torch_game
         else:
-            model, self.params, self.read = model_and_params(model, params)
-            self.model = named_model(model, self.params)
+            self._used = self._scales = lora.scales_of(params)
+            model, self.params, read = model_and_params(model, params)
+            self.model, self._read = named_model(model, self.params), lambda given, _: read(given)
+
+    def read(self, given: Any, whose: object = "a saved model") -> PyTree:
+        """A client's parameters in the form of `params`, with its own scales of its adapters."""
+        arrays, scales = self._read(given, whose), self._scales_of(given, whose)
+        for name, scale in scales.items():
+            if not self.products and not math.isclose(scale, self._scales[name]):
+                raise InputError(
+                    f"{whose} scales {name} by {scale:g} and the global model by "
+                    f"{self._scales[name]:g}, since their lora_alpha or use_rslora differ. Such "
+                    'factors have no one mean: pass lora="products", or --lora products'
+                )
+        if scales == self._used:
+            return arrays
+        return lora.rescaled(renamed(whose, arrays, self.params), scales, self._used)
+
+    def _scales_of(self, given: Any, whose: object) -> dict[str, float]:
+        """Its adapters' scales, by the model's names. By default they are the global model's."""
+        scales = lora.scales_of(given)
+        own = renamed(whose, scales, self._used) if scales and self._used else {}
+        return self._scales | own
 
     def predict(self, x: PyTree) -> Any:
         """The global model's outputs."""
         if self.is_jax:
-            return _forward(self.model, self.params, x)
+            return forward(self.model, self.params, x)
         return getattr(self.model, "apply", self.model)(self.params, x)
 
     def game(
@@ -53,8 +78,3 @@ class Outside:
         build: Any = self._build
         parts = self.model, round.params, round.sent, round.sizes, validation
         return build(*parts, execution=execution, **options)
-
-
-@jax.jit
-def _forward(model: Model, params: PyTree, x: PyTree) -> Any:
-    return model.apply(params, x)

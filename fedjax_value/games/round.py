@@ -3,7 +3,7 @@
 import contextvars
 import copy
 import dataclasses
-import warnings
+import functools
 from typing import Any
 
 import chex
@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float
 
 from fedjax_value.backends import gradients, host
 from fedjax_value.backends.evaluator import Evaluator
-from fedjax_value.core import labels, metrics, reduced, trees, wide
-from fedjax_value.core.checks import ValuationWarning, is_concrete
+from fedjax_value.core import activations, labels, metrics, reduced, trees, wide
+from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.compiler import check_compiler
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import Loss, Metric, accuracy, check_labels, cross_entropy
@@ -25,7 +25,13 @@ from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import Extremes, split_extremes
-from fedjax_value.games.mixture import MixtureGame, OutputGame, checked_sizes, mixture_weights
+from fedjax_value.games.mixture import (
+    HostGame,
+    MixtureGame,
+    OutputGame,
+    checked_sizes,
+    mixture_weights,
+)
 from fedjax_value.games.stacks import checked_round, widened
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
@@ -159,9 +165,8 @@ class RoundGame(MixtureGame):
         rows = x, y, top, jnp.full(len(y), labels.soundness(shapes, y))
         return self._changed(_Leads(apply), rows, metrics.REDUCED[self.metric])
 
-    def check(self, loss: Loss) -> None:
-        """Raise if the validation labels don't suit the model under this loss."""
-        check_labels(loss, self.model, self.params, *self.validation)
+    def check(self, score: Metric | Loss, outputs: PyTree = None) -> None:
+        check_labels(score, self.model, self.params, *self.validation)
 
     def slopes(self, loss: Loss, mixtures: Array, weights: Array) -> Float[Array, " n"]:
         """Σ_c weights_c · Δ_i · ∇L at the model of `mixtures[c]`, where L is the mean of `loss`."""
@@ -231,7 +236,16 @@ def host_game(
     outputs = host.stacked(lambda w: model.apply(host.model_at(params, updates, step, w), x))
     gram = scaled_gram(model.trainable_part(params, updates))
     options: Any = {"gram": gram, "metric": metric, "host": True, "execution": execution}
-    (game := OutputGame(outputs, sizes * active, y, **options)).check_inputs(x)
+
+    def checker(score: Metric | Loss) -> None:
+        def run(own: PyTree) -> Any:
+            return first if own is params else trees.to_numpy(model.apply(own, x))
+
+        first = trees.to_numpy(model.apply(params, x))
+        probe = functools.partial(activations.probed, run, params)
+        metrics.check_outputs(score, first, x, trees.as_targets(y), probe)
+
+    (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)
     return game
 
 
@@ -284,11 +298,9 @@ def _nothing(outputs: Any, y: Any) -> Array:
 def as_step(server_step: Any) -> Any:
     """A form that can be passed through `jit`."""
     if server_step is None and SERVER_STEPS.get():
-        warnings.warn(
-            "the server has an optimiser, but this game adds the plain mean of the updates, so "
-            "its values do not sum to the round's real gain: use fv.round_game(fed, round, ...)",
-            ValuationWarning,
-            stacklevel=4,
+        raise InputError(
+            "the server has an optimiser, but this game would add the plain mean of the updates: "
+            "use fv.round_game(fed, round, ...), or pass server_step=lambda mean: mean"
         )
     plain = server_step is not None and jax.tree_util.all_leaves([server_step])
     return Partial(server_step) if plain else server_step

@@ -51,15 +51,19 @@ def widened(params: PyTree, updates: PyTree, run: Callable[[PyTree], Any]) -> Py
         return leaf.astype(np.float32) if narrow else leaf
 
     wide = jax.tree.map(cast, params, updates)
-    if trees.num_bytes(wide) == trees.num_bytes(params):
-        return params
+    same = trees.num_bytes(wide) == trees.num_bytes(params)
+    return params if same or not runs_wide(lambda: run(wide)) else wide
+
+
+def runs_wide(run: Callable[[], Any]) -> bool:
+    """Whether a model runs in float32. If not, its server too must round every mixture."""
     try:
-        run(wide)
+        run()
     except (TypeError, RuntimeError):  # What JAX and PyTorch raise for operands of two types.
         text = "the model takes only half-precision parameters, so each coalition's are rounded"
-        warnings.warn(f"{text}, and small updates are lost", ValuationWarning, stacklevel=4)
-        return params
-    return wide
+        warnings.warn(f"{text}, and small updates are lost", ValuationWarning, stacklevel=5)
+        return False
+    return True
 
 
 def _sent(model: Model, params: PyTree, updates: PyTree, count: int) -> PyTree:

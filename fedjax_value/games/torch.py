@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +14,15 @@ from jaxtyping import Array, Float
 from fedjax_value.backends import gradients, host
 from fedjax_value.backends.torch import Arrays, Network
 from fedjax_value.core import labels, metrics, trees
-from fedjax_value.core.checks import ValuationWarning, check_samples, is_concrete
+from fedjax_value.core.checks import check_samples, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.metrics import Loss, Metric
 from fedjax_value.core.model import Model
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
-from fedjax_value.games.mixture import OutputGame, checked_sizes, mixture_weights
+from fedjax_value.games.mixture import HostGame, OutputGame, checked_sizes, mixture_weights
 from fedjax_value.games.round import as_step, scaled_gram
-from fedjax_value.games.stacks import checked_round
+from fedjax_value.games.stacks import checked_round, runs_wide
 
 # The most rows, and outputs, in one forward pass; and the most outputs that are scored at once.
 _MOST_ROWS, _MOST_OUTPUTS = 256, 2**24
@@ -88,7 +87,7 @@ class _Models:
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class TorchGame(OutputGame):
+class TorchGame(HostGame):
     """An `OutputGame` that gives gradients too. `torch_game` builds one."""
 
     models: _Models = dataclasses.field(metadata=STATIC, kw_only=True)
@@ -117,11 +116,6 @@ class TorchGame(OutputGame):
         if is_concrete(self):
             assign(self, _lean=game)  # It has the same values, and knows some of them already.
         return game
-
-    def check(self, loss: Loss) -> None:
-        """As `RoundGame.check`."""
-        if loss in (*metrics.BUILT_IN, *metrics.REGRESSION):
-            metrics.check_label_range(self.output_shapes, self.y_val, loss)
 
     def slopes(self, loss: Loss, mixtures: Array, weights: Array) -> Float[Array, " n"]:
         """As `RoundGame.slopes`."""
@@ -171,18 +165,18 @@ def torch_game(
     updates, sizes, active = checked_round(model, params, updates, sizes, execution)
     moving = trees.part_like(updates, params)
     params = trees.overlay(params, jax.tree.map(trees.widened_on_host, moving))
-    if rounded := network.rounds([key for key, leaf in updates.items() if leaf is not None]):
-        warnings.warn(
-            f"the module holds {rounded[0]} in half precision, so each coalition's model is "
-            "rounded, and small updates are lost: pass module.float() for the values of float32",
-            ValuationWarning,
-            stacklevel=2,
-        )
-    shape = count, *network(params, trees.take(x, slice(2))).shape[1:]
-    rows = execution.rows or min(max(_MOST_OUTPUTS // math.prod(shape[1:]), 1), _MOST_ROWS)
+    sent = {key: leaf for key, leaf in updates.items() if leaf is not None}
+    network.check_unmerged(params, lambda key: sent.get(key, 0))
+    first = trees.take(x, slice(2))
+    if (wide := network.in_float32(sent)) is not network and runs_wide(lambda: wide(params, first)):
+        network = wide
+    shape = count, *network(params, first).shape[1:]
+    most = count if network.mixes_rows else _MOST_ROWS
+    rows = execution.rows or min(max(_MOST_OUTPUTS // math.prod(shape[1:]), 1), most)
     everybody = np.asarray(mixture_weights(sizes, active, active))
     models = _Models(network, params, updates, as_step(server_step), x, shape, rows, everybody)
     chunk = execution.chunk or min(max(_MOST_OUTPUTS // math.prod(shape), 1), 64)
+    outputs = jax.ShapeDtypeStruct(shape, jnp.float32)
     game = TorchGame(
         models.stacked(models.outputs),
         sizes * active,
@@ -192,10 +186,9 @@ def torch_game(
         host=True,
         execution=dataclasses.replace(execution, chunk=chunk),
         models=models,
+        checker=lambda score: network.check(params, score, outputs, x, y),
     )
-    game.check(metric)
     game.check_inputs(x)
-    labels.warn_if_unshifted(x, y)
     return game
 
 

@@ -18,6 +18,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.model import Model
 from fedjax_value.core.trees import PyTree
+from fedjax_value.data.sources.weights import Adapters
 
 # The usual names of a module's mode argument, and the value that each has in training.
 _MODE_ARGUMENTS = {
@@ -185,7 +186,7 @@ def _reused(identity: Any, model: Model) -> Model:
 
 def _as_saved(params: Any) -> PyTree:
     """A state dict is ordered, but JAX's pytrees would then hold the order against other dicts."""
-    if isinstance(params, collections.OrderedDict):
+    if isinstance(params, collections.OrderedDict | Adapters):
         params = dict(params)
     if type(params) is dict:
         return {name: trees.without_tensors(leaf) for name, leaf in params.items()}

@@ -7,15 +7,45 @@ the round becomes an ordinary one of a higher rank, whose Gram matrix is that of
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.trees import PyTree
+from fedjax_value.data.sources.weights import Adapters
+from fedjax_value.models.adapters import is_a
 
 # peft's names, whose factors are [rank, in] and [out, rank]; and NNX's, which are the transposes.
 _FIRST = re.compile(r"(?<=lora_)(embedding_)?[Aa]\b")
+_SECOND = re.compile(r"lora_(?:embedding_)?B\b\.?([^.]*)")
+
+
+def scales_of(saved: Any) -> dict[str, float]:
+    """By the name of each second factor, what its product is multiplied by, where that is known.
+
+    That is so for a PyTorch module, and for the arrays of a folder of peft's.
+    """
+    if not is_a(saved, "torch.Module"):
+        return saved.scales if isinstance(saved, Adapters) else {}
+    found = {}
+    for path, layer in saved.named_modules():
+        if not (hasattr(layer, "lora_B") and hasattr(layer, "scaling")):
+            continue
+        for name, _ in layer.named_parameters(path):
+            if second := _SECOND.search(name):
+                # peft has a scale for each of a layer's adapters.
+                by_adapter = isinstance(layer.scaling, dict)
+                found[name] = float(layer.scaling[second[1]] if by_adapter else layer.scaling)
+    return found
+
+
+def rescaled(arrays: Any, scales: dict[str, float], used: dict[str, float]) -> Any:
+    """Adapters that were trained with `scales`, for a model that multiplies by those `used`."""
+    changed = (name for name in scales if name in arrays and scales[name] != used[name])
+    return arrays | {n: trees.widened_on_host(arrays[n]) * (scales[n] / used[n]) for n in changed}
 
 
 def as_products(params: PyTree, models: Sequence[PyTree]) -> tuple[PyTree, list[PyTree]]:

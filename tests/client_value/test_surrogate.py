@@ -145,5 +145,5 @@ def test_one_client_that_dwarfs_the_others():
     game = round_game(params, updates, sizes * np.append(1e5, np.ones(7)))
     truth, found = fv.exact_shapley(game).values, fv.surrogate_shapley(game, KEY).values
     assert np.linalg.norm(found - truth) < 0.05 * np.linalg.norm(truth)
-    with pytest.warns(fv.ValuationWarning, match="over 99.999%"):
+    with pytest.raises(fv.InputError, match="of the samples"):
         fv.surrogate_shapley(round_game(params, updates, sizes * np.append(1e7, np.ones(7))), KEY)

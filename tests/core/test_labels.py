@@ -147,9 +147,9 @@ def test_outputs_with_logits_are_read_and_a_tuple_is_named():
         fv.accuracy((z, z), y)
 
 
-def test_labels_that_a_causal_model_would_have_shifted_are_warned_of():
+def test_labels_that_a_causal_model_would_have_shifted_are_refused():
     ids, table = RNG.integers(5, size=(3, 4)), np.zeros((5, 5), "f4")
-    with pytest.warns(fv.ValuationWarning, match="shift the labels"):
+    with pytest.raises(fv.InputError, match="shift the labels"):
         fv.RoundGame(
             lambda w, x: w[x["input_ids"]], table, table[None], [1], ({"input_ids": ids}, ids)
         )

@@ -31,6 +31,11 @@ def test_a_block_that_is_called_module_is_no_wrapper():
     assert all(found[name] is like[name] for name in like)
 
 
+def test_peft_leaves_the_adapter_s_name_out_of_its_files():
+    like = {"h.0.lora_A.default.weight": 1, "score.modules_to_save.default.weight": 2}
+    assert renamed("it", {"h.0.lora_A.weight": 1, "score.weight": 2}, like) == like
+
+
 def test_pytrees_are_matched_by_their_paths():
     params = {"head": {"weight": np.zeros(2), "bias": np.zeros(())}}
     found = matched("it", {"module.head.bias": 3.0}, params)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core.names import plain
 from tests.toys import KEY, VALIDATION, close, linear, model
 
 pytestmark = pytest.mark.slow
@@ -86,12 +85,6 @@ def test_batch_norm_s_buffers_make_no_gram_matrix(host):
 
     found = valued(linear, with_buffer(START), with_buffer, "duo", host=host)
     close(found.info["alpha"], valued(linear, START, method="duo").info["alpha"])
-
-
-def test_names_lose_their_wrappers_and_nothing_else():
-    assert plain("module._orig_mod.h.0.lora_A.default.weight") == "h.0.lora_A.weight"
-    assert plain("score.modules_to_save.default.weight") == "score.weight"
-    assert plain("my_module.module.default.weight") == "my_module.module.default.weight"
 
 
 @pytest.mark.parametrize(

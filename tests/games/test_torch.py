@@ -131,14 +131,14 @@ def test_no_coalition_is_run_twice(memory):
     assert rows.count(6) == found.estimate.evaluations == 8
 
 
-def test_half_precision_files_are_mixed_in_float32_and_a_half_precision_module_is_warned_of():
+def test_half_precision_files_and_modules_are_mixed_in_float32():
     module, after = trained(lambda: nn.Linear(4, 3).bfloat16())
     rest = after, SIZES, VALIDATION, "exact", fv.negative_loss
     wide = copy.deepcopy(module).float()
     floats = {name: {k: t.float() for k, t in state.items()} for name, state in after.items()}
-    close(fv.value_round(wide, module, *rest).values, brute(wide, floats, negative_loss))
-    with pytest.warns(fv.ValuationWarning, match="half precision"):
-        fv.value_round(module, module, *rest)
+    for model in wide, module:
+        close(fv.value_round(model, module, *rest).values, brute(wide, floats, negative_loss))
+    assert module.weight.dtype == torch.bfloat16
 
 
 def test_files_as_people_save_them(tmp_path, monkeypatch, capsys):

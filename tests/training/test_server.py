@@ -68,7 +68,7 @@ def test_what_would_ignore_the_server_s_optimiser_says_so():
     def by_hand(round, key):
         return fv.solo(fv.RoundGame(linear, round.params, round.updates, round.sizes, VALIDATION))
 
-    with pytest.warns(fv.ValuationWarning, match="use fv.round_game"):
+    with pytest.raises(fv.InputError, match=r"use fv\.round_game"):
         fv.simulate(ADAM, PARAMS, CLIENTS, KEY, rounds=1, value=by_hand)
     with pytest.raises(fv.InputError, match="leave out server_optimizer"):
         fv.ripple_shapley(ADAM, PARAMS, CLIENTS, VALIDATION, KEY)

@@ -18,9 +18,9 @@ from fedjax_value.client_value.sampling import marginals, prefixes
 from fedjax_value.client_value.surrogate import strata
 from fedjax_value.client_value.surrogate.stand_in import (
     SurrogateGame,
+    check_not_dwarfed,
     check_refine,
     fitted,
-    warn_if_dwarfed,
 )
 from fedjax_value.core import trees
 from fedjax_value.core.batching import power_of_two
@@ -117,7 +117,7 @@ def surrogate_shapley(
     """
     count, players = len(game.active), _players(game)
     check_budgets(players, refine=refine, debias=debias, check=check, sweeps=sweeps)
-    warn_if_dwarfed(game)
+    check_not_dwarfed(game)
     sweeps = max(2, math.ceil(_DRAWS_EACH / players)) if sweeps is None else sweeps
     wanted = int(strata.size(players, sweeps, np))
     # Cohorts that are padded to one length differ in their samples, so those are padded too.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from fedjax_value.client_value.estimates import require_mixture
 from fedjax_value.client_value.surrogate.kernel import Kernel, Probes, Targets
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
-from fedjax_value.core.checks import InputError, ValuationWarning, check_count, is_concrete
+from fedjax_value.core.checks import InputError, check_count, is_concrete
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.metrics import Metric, scored
 from fedjax_value.core.records import STATIC, pytree
@@ -117,12 +116,12 @@ def surrogate_game(game: BaseGame, key: Array | None = None, *, refine: int = 0)
     agrees with the game wherever that was evaluated. An estimate's `evaluations` then count the
     stand-in's, and its `stderr` does not cover the stand-in's own error.
     """
-    warn_if_dwarfed(game)
+    check_not_dwarfed(game)
     return fitted(game, key, refine)
 
 
 def fitted(game: BaseGame, key: Array | None, refine: int) -> SurrogateGame:
-    """`surrogate_game`, without its warning."""
+    """`surrogate_game`, without its check of the sizes."""
     real = require_mixture(game, "the surrogate", "gram")
     gram, extra = real.inner_products(), None
     real = _fitting(real, 2 * real.num_players + 2 + check_refine(refine))
@@ -140,18 +139,16 @@ def fitted(game: BaseGame, key: Array | None, refine: int) -> SurrogateGame:
     return SurrogateGame(*fields)
 
 
-def warn_if_dwarfed(game: BaseGame) -> None:
-    """Warn if one client is too large for float32 to see the others beside it."""
+def check_not_dwarfed(game: BaseGame) -> None:
+    """Raise if one client is too large for float32 to see the others beside it."""
     game = require_mixture(game, "the surrogate", "gram")
     if not is_concrete(game.sizes, game.active):
         return
     *rest, largest = np.sort(np.asarray(game.sizes, float) * np.asarray(game.active))
     if np.count_nonzero(rest) > 2 and sum(rest) < _LEAST_REST * largest:
-        warnings.warn(
+        raise InputError(
             "one client holds over 99.999% of the samples, so float32 cannot tell the coalitions "
-            "with it apart and the surrogate may be far off: use exact or sampled values",
-            ValuationWarning,
-            stacklevel=3,
+            "with it apart for the surrogate: use exact or sampled values"
         )
 
 

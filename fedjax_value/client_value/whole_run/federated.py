@@ -9,7 +9,8 @@ from jaxtyping import Array
 from fedjax_value.client_value.whole_run.reader import Compact, compacts
 from fedjax_value.client_value.whole_run.study import WholeRunStudy
 from fedjax_value.client_value.whole_run.trainer import Trainer, compact_outputs_on, outputs_on
-from fedjax_value.core import metrics, trees
+from fedjax_value.core import activations, metrics, trees
+from fedjax_value.core.labels import logits_of
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -34,7 +35,7 @@ def federated_study(
 ) -> WholeRunStudy:
     """A study that has been told all that it asks for. `fv.value_clients` has the arguments."""
     (x, y), params = as_validation(validation), trees.as_arrays(params)
-    outputs = outputs or _kind(fed, metric, y)
+    outputs = outputs or _kind(fed, metric, params, x, y)
     shapes = metrics.output_shapes(fed.local.model, params, x)
     if outputs == "logits" and compacts(metric, shapes, y):
         metrics.check_labels(metric, fed.local.model, params, x, y)
@@ -65,9 +66,14 @@ def federated_study(
     return study
 
 
-def _kind(fed: FedAvg, metric: metrics.Metric, y: Any) -> str:
+def _kind(fed: FedAvg, metric: metrics.Metric, params: PyTree, x: PyTree, y: Any) -> str:
     """What the model's outputs are, going by the metric, then the loss, then the labels."""
-    for score in (metric, fed.local.loss):
-        if score in (*metrics.REGRESSION, *metrics.BUILT_IN):
-            return "values" if score in metrics.REGRESSION else "logits"
-    return "values" if np.asarray(y).dtype.kind == "f" else "logits"
+    known = [s for s in (metric, fed.local.loss) if s in (*metrics.REGRESSION, *metrics.BUILT_IN)]
+    if known[0] in metrics.REGRESSION if known else np.asarray(y).dtype.kind == "f":
+        return "values"
+    model = fed.local.model
+    one_logit = logits_of(metrics.output_shapes(model, params, x)).size == np.size(y)
+    found = activations.traced(model, params, x, one_logit)
+    if found == activations.LOG_SIGMOID:
+        metrics.check_labels(metric, model, params, x, y)
+    return "probabilities" if found in (activations.SIGMOID, activations.SOFTMAX) else "logits"

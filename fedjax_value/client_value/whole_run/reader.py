@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.core import labels, metrics, reduced, trees
+from fedjax_value.core import activations, labels, metrics, reduced, trees
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.trees import PyTree
 from fedjax_value.models.adapters import is_a
@@ -48,18 +48,23 @@ class Reader:
     """Reads an array of outputs, or runs a model on the validation set a slice at a time.
 
     Attributes:
+        kind: The kind of outputs. Unless it was declared, the first ones tell.
         rivals: Those of `compact`: the starting model's, or with none the commonest classes.
     """
 
-    def __init__(self, x: PyTree, y: np.ndarray, metric: metrics.Metric, logits: bool) -> None:
-        self.x, self.y, self.metric, self.logits = x, y, metric, logits
+    def __init__(self, x: PyTree, y: np.ndarray, metric: metrics.Metric, kind: str | None) -> None:
+        self.x, self.y, self.metric, self.kind = x, y, metric, kind or "logits"
         self.rivals: np.ndarray | None = None
+        self._undeclared = self._in_doubt = kind is None
         if x is not None:
             self.x = trees.to_numpy(x)
             check_samples("the validation set", self.x, y)
-            labels.warn_if_unshifted(self.x, y)
+            if metric in metrics.BUILT_IN:
+                labels.check_shifted(self.x, y)
 
-    def __call__(self, given: Any, *, is_start: bool = False) -> np.ndarray | Compact:
+    def __call__(
+        self, given: Any, *, is_start: bool = False, is_joint: bool = False
+    ) -> np.ndarray | Compact:
         if isinstance(given, Compact):
             return given
         if callable(given):
@@ -71,8 +76,12 @@ class Reader:
         size = min(max(_MOST_AT_ONCE // max(math.prod(shape[1:]), 1), 1), _MOST_ROWS)
         slices = [slice(start, start + size) for start in range(0, len(self.y), size)]
         whole = jax.ShapeDtypeStruct(shape, np.float32)
-        if not (self.logits and compacts(self.metric, whole, self.y)):
+        if self._in_doubt and math.prod(shape) > _MOST_HELD:
+            self._settle(predict(slices[0]), math.prod(shape), is_joint)
+        if not (self.kind == "logits" and compacts(self.metric, whole, self.y)):
             found = np.concatenate([*map(predict, slices)]) if callable(given) else _numbers(given)
+            if self._in_doubt:
+                self._settle(found, found.size, is_joint)
             return found.astype(float)
 
         labels.check(whole, self.y)
@@ -87,6 +96,20 @@ class Reader:
             parts.append(np.asarray(compact(outputs, y, rivals[-1])))
         self.rivals = np.concatenate(rivals)
         return Compact(np.concatenate(parts))
+
+    def _settle(self, outputs: np.ndarray, size: int, is_joint: bool) -> None:
+        """Rows that sum to 1 are probabilities. Other numbers between 0 and 1 may be either."""
+        one_logit = size == self.y.size
+        found = activations.suggested(outputs, one_logit)
+        if self._undeclared and found == activations.SOFTMAX:
+            self.kind, found = "probabilities", None
+        bounded = found in (activations.SIGMOID, activations.SOFTMAX)
+        self._undeclared, self._in_doubt = False, bounded or not outputs.any()
+        if bounded and is_joint and metrics.needs_logits(self.metric, one_logit):
+            raise InputError(
+                "its outputs all lie between 0 and 1, as a sigmoid's do, so they may be no logits: "
+                'pass outputs="probabilities" or outputs="logits"'
+            )
 
     def _predictor(self, model: Any) -> Callable[[slice], np.ndarray]:
         if self.x is None:

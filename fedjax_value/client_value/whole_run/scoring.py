@@ -25,6 +25,8 @@ LEAST_PROBABILITY = 1e-15
 
 # A metric that takes no weights is also scored on so many random halves of the rows.
 _HALVES = 16
+# Targets are centred if their mean is so many standard deviations from 0.
+_FAR = 100
 # Models are scored in chunks of about this many outputs.
 _CHUNK_NUMBERS = 2**20
 
@@ -34,6 +36,7 @@ def checked_labels(y_val: Any, kind: str, metric: Metric) -> np.ndarray:
     check_choice("outputs", kind, KINDS)
     if not callable(metric):
         raise InputError(f"metric is a function (outputs, y), such as fv.accuracy, not {metric!r}")
+    metrics.check_order(metric)
     y, name = np.asarray(y_val), metrics.name_of(metric)
     if y.dtype.kind not in "biuf" or y.ndim == 0 or len(y) < 2:
         raise InputError(
@@ -124,21 +127,33 @@ class Scorer:
     infinitesimal jackknife). Any other's are its changes on random halves of the rows.
     """
 
-    def __init__(self, metric: Metric, form: Form, y: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, metric: Metric, form: Form, y_val: Any, first: Any, rng: Any) -> None:
+        """`y_val` is as the user gave it, and `first` is some model's outputs."""
+        y, given = checked_labels(y_val, form.kind, metric), np.asarray(y_val)
+        self._labels, self._centre = y, None
+        if form.kind == "values":
+            given = given.astype(float)
+            y, self._centre = _centred(given, first)
         # In compact logits, the label's own comes first.
         self.metric, self.form, self.y = metric, form, np.minimum(y, 0) if form.compact else y
-        self._classes = y
+        self._given = given
         self.built_in = any(named.metric is metric for named in metrics.METRICS.values())
         orders = (rng.permutation(len(y)) for _ in range(0 if self.built_in else _HALVES))
         self.halves = np.array([order[: len(y) // 2] for order in orders], np.int32)
         self.freedom = len(self.halves) or len(y) - 1
+
+    def read(self, given: np.ndarray | Compact) -> np.ndarray:
+        """As `Form.read`."""
+        if self._centre is not None and np.shape(given) == self.form.shape:
+            given = given - self._centre
+        return self.form.read(given, self._labels)
 
     def value(self, held: np.ndarray) -> float:
         """One model's score."""
         if self.built_in:
             return float(_value(self.metric, self._built_in_form(held), self.y))
         given = self.form.given(held)
-        value = self.metric(given if self._traceable else np.asarray(given), self.y)
+        value = self.metric(given, self._given) if self._traceable else self._on_host(given)
         if np.shape(value) != ():
             raise InputError(
                 f"metric(outputs, y) must give one number, not shape {np.shape(value)}"
@@ -151,11 +166,11 @@ class Scorer:
             values, slopes = _with_slopes(self.metric, self._built_in_form(stack), self.y)
             return np.asarray(values, float), np.asarray(slopes) * (1 + 1 / self.freedom) ** 0.5
         if self._traceable:
-            values, parts = _with_halves(self.metric, self.form, stack, self.y, self.halves)
+            values, parts = _with_halves(self.metric, self.form, stack, self._given, self.halves)
         else:
             given = np.asarray(jax.vmap(self.form.given)(stack))
-            values = [self.metric(outputs, self.y) for outputs in given]
-            parts = [[self.metric(z[rows], self.y[rows]) for rows in self.halves] for z in given]
+            values = [*map(self._on_host, given)]
+            parts = [[self._on_host(z, rows) for rows in self.halves] for z in given]
         values = np.asarray(values, float)
         return values, (np.asarray(parts, float) - values[:, None]) / _HALVES**0.5
 
@@ -170,14 +185,15 @@ class Scorer:
     def best_guess(self, like: np.ndarray) -> np.ndarray:
         """The outputs of the best model that says the same of every row."""
         if self.form.compact:
-            return _compact_guess(self._classes, like.shape[-1])
+            return _compact_guess(self._labels, like.shape[-1])
         if self.form.kind == "values":
-            guesses = [centre(self.y, axis=0) for centre in (np.mean, np.median)]
+            guesses = [centre(self._given, axis=0) for centre in (np.mean, np.median)]
             if any(guess.size not in (1, like[0].size) for guess in guesses):
                 raise InputError("y_val is not shaped like the outputs: pass baseline=, a number")
             guesses = [
                 guess.reshape(like.shape[1:]) if guess.size > 1 else guess for guess in guesses
             ]
+            guesses = guesses if self._centre is None else [g - self._centre for g in guesses]
         else:
             shares = self._class_shares(like.shape[-1])
             # The classes' shares are best under every built-in metric.
@@ -198,14 +214,35 @@ class Scorer:
             return held[..., :-1]  # The last is many classes together.
         return held[..., 1] - held[..., 0] if self.form.several else held
 
+    def _on_host(self, outputs: Any, rows: Any = slice(None)) -> Any:
+        outputs, y = np.asarray(outputs)[rows], self._given[rows]
+        if self._centre is None:
+            return self.metric(outputs, y)
+        with jax.enable_x64():
+            return np.asarray(self.metric(outputs + self._centre, y))
+
     @functools.cached_property
     def _traceable(self) -> bool:
         """False for a metric in NumPy or scikit-learn, which is called on one model at a time."""
+        if self._centre is not None:  # It needs float64.
+            return False
         try:
-            jax.eval_shape(self.metric, jnp.zeros(self.form.shape), self.y)
+            jax.eval_shape(self.metric, jnp.zeros(self.form.shape), self._given)
         except Exception:  # Libraries wrap JAX's error in their own. A real fault is met again.
             return False
         return True
+
+
+def _centred(y: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """A regression's targets, and what is subtracted from its outputs if they lie far from 0.
+
+    Float32 would lose their digits, and the built-in metrics ignore a shift.
+    """
+    centre = y.mean(0)
+    if not (np.abs(centre) > _FAR * y.std(0)).any():
+        return y.astype(np.float32), None
+    own = centre.reshape(outputs.shape[1:]) if outputs.size == y.size else outputs.mean(0)
+    return (y - centre).astype(np.float32), own
 
 
 def _compact_guess(y: np.ndarray, width: int) -> np.ndarray:

@@ -17,9 +17,10 @@ from fedjax_value.client_value.whole_run import archive, fitting, stand_in, verd
 from fedjax_value.client_value.whole_run.reader import Compact, Reader
 from fedjax_value.client_value.whole_run.scoring import Form, Scorer, checked_labels
 from fedjax_value.client_value.whole_run.spline import Spline
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.ids import Id, Roster
-from fedjax_value.core.metrics import REDUCED, Metric, accuracy
+from fedjax_value.core.metrics import REDUCED, REGRESSION, Metric, accuracy
 from fedjax_value.core.round import Estimate
 from fedjax_value.data.partitions import generator
 from fedjax_value.games.base import Game
@@ -56,7 +57,7 @@ def whole_run_shapley(
     key: Array,
     trainings: float = 10,
     metric: Metric = accuracy,
-    outputs: str = "logits",
+    outputs: str | None = None,
     baseline: float | None = None,
     **options: Any,
 ) -> Estimate:
@@ -110,7 +111,7 @@ class WholeRunStudy:
         *,
         trainings: float = 10,
         metric: Metric = accuracy,
-        outputs: str = "logits",
+        outputs: str | None = None,
         baseline: float | None = None,
         start: Any = None,
         x_val: Any = None,
@@ -130,7 +131,8 @@ class WholeRunStudy:
             metric: `metric(outputs, y)`, higher being better. One of your own is given outputs in
                 the form that they were told in, and may be NumPy code.
             outputs: "logits" or "probabilities", with a column for each class or one number for
-                class 1 of two; or "values" for a regression.
+                class 1 of two; or "values" for a regression. By default they are values under a
+                regression's metric, probabilities if each row sums to 1, and else logits.
             baseline: v(∅), the score with nobody's data. By default it is the best constant
                 guess's, or the starting model's if that is better.
             start: The starting model's outputs, if there is such a model.
@@ -144,6 +146,8 @@ class WholeRunStudy:
                 the sizes, the ids, the labels or the kind of outputs differ from the saved ones.
         """
         checked_sizes(sizes)
+        declared = outputs or ("values" if metric in REGRESSION else None)
+        outputs, self._y_val = declared or "logits", np.array(trees.as_numpy(y_val))
         self.sizes, self.y = np.asarray(sizes, float), checked_labels(y_val, outputs, metric)
         self.ids = Roster.of(range(len(self.sizes)) if ids is None else ids).ids
         if len(self.ids) != len(self.sizes):
@@ -158,11 +162,11 @@ class WholeRunStudy:
         self._told: list[dict[bytes, np.ndarray]] = [{} for _ in range(self.seeds)]
         self._scorer: Scorer | None = None
         self._folder, self._start = None, None
-        self._reader = Reader(x_val, self.y, metric, outputs == "logits")
+        self._reader = Reader(x_val, self.y, metric, declared)
         if start is not None:
             try:
                 self._scorer = self._first_scorer(given := self._reader(start, is_start=True))
-                self._start = self._scorer.form.read(given, self.y)
+                self._start = self._scorer.read(given)
             except InputError as error:
                 raise InputError(f"the starting model: {error}") from None
         if checkpoint is not None:
@@ -203,9 +207,9 @@ class WholeRunStudy:
         """
         members, told = self._checked_members(members), self._told[self._checked_seed(seed)]
         try:
-            given = self._reader(outputs)
+            given = self._reader(outputs, is_joint=members[self._active].all())
             scorer = self._scorer or self._first_scorer(given)
-            held = scorer.form.read(given, self.y)
+            held = scorer.read(given)
             if not np.isfinite(value := scorer.value(held)):
                 raise InputError(f"the metric of its outputs is {value}")
         except InputError as error:
@@ -391,13 +395,10 @@ class WholeRunStudy:
             if self.metric not in REDUCED:
                 raise InputError("its outputs were reduced, which suits accuracy and the loss only")
             form = Form(self.kind, outputs.logits.shape, self.y.shape, compact=True)
-            return Scorer(self.metric, form, self.y, generator(self._key))
-        many = self.kind == "logits" and outputs.ndim > 1 and outputs.shape[-1] > 1
-        if many and outputs.min(initial=0) >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-4):
-            message = 'these logits look like probabilities; if so, pass outputs="probabilities"'
-            warnings.warn(message, ValuationWarning, stacklevel=3)
-        form = Form(self.kind, outputs.shape, self.y.shape)
-        return Scorer(self.metric, form, self.y, generator(self._key))
+        else:
+            self.kind = self._reader.kind
+            form = Form(self.kind, outputs.shape, self.y.shape)
+        return Scorer(self.metric, form, self._y_val, outputs, generator(self._key))
 
     def _checked_members(self, members: Any) -> np.ndarray:
         members = np.array(members)

@@ -1,5 +1,6 @@
 """Model files and folders, as flat dicts of arrays. No general pickle is ever loaded."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,12 @@ _NOT_MODELS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state(_
 _SHARD = re.compile(r"-\d+-of-(\d+)$")
 
 
+class Adapters(dict[str, np.ndarray]):
+    """peft's arrays. By the name of each second factor, `scales` has its product's multiplier."""
+
+    scales: dict[str, float]
+
+
 def load_weights(path: Path) -> dict[str, np.ndarray]:
     """Read a model's file, or its folder."""
     arrays: dict[str, np.ndarray] = {}
@@ -32,7 +39,26 @@ def load_weights(path: Path) -> dict[str, np.ndarray]:
         for key, array in arrays.items():
             if array.dtype.kind not in "buif" and "float" not in array.dtype.name:
                 raise InputError(f"{path}: {key} holds {array.dtype}, not real numbers")
+    folder = path if path.is_dir() else path.parent
+    # Beside a file of another name, the settings may be another model's.
+    own = path.is_dir() or path.stem == "adapter_model"
+    if own and (config := folder / "adapter_config.json").is_file():
+        with reading(config, KeyError, TypeError, AttributeError, ZeroDivisionError, re.error):
+            arrays = Adapters(arrays)
+            arrays.scales = _scales(json.loads(config.read_bytes()), arrays)
     return arrays
+
+
+def _scales(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, float]:
+    """As peft has them: alpha over the rank, or for rsLoRA over its root."""
+    scales, power = {}, 0.5 if config.get("use_rslora") else 1
+    for name in arrays if config.get("peft_type", "LORA") == "LORA" else ():
+        if found := re.fullmatch(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_)?B\b.*", name):
+            patterns = (config.get("alpha_pattern") or {}).items()
+            alphas = (a for key, a in patterns if re.match(rf"(.*\.)?({key})$", found[1]))
+            rank = arrays[re.sub(r"\.bias$", ".weight", name)].shape[1]
+            scales[name] = next(alphas, config["lora_alpha"]) / rank**power
+    return scales
 
 
 def is_model(path: Path) -> bool:

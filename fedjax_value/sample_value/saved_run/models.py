@@ -19,6 +19,7 @@ from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.metrics import Loss
 from fedjax_value.data.sources.weights import by_number, is_model, load_weights
 from fedjax_value.games.outside import Outside
+from fedjax_value.models.copies import check_copies
 
 
 def learner_of(model: Any, first: Any, loss: Loss) -> tuple[Learner, Callable[[Any], Flat]]:
@@ -81,6 +82,7 @@ class SavedRun:
                 changed.add(name)
                 if broken is None and not np.isfinite(array).all():
                     broken = number
+        check_copies(checkpoints[0], dict(zip(labels[1:], checkpoints[1:], strict=True)))
         if broken == 0:
             raise InputError(f"{labels[0]} holds NaN")
         # All may leave out the frozen arrays. If only one lacks an array, it has lost something.

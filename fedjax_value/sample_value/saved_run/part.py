@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from fedjax_value.backends.learner import Batch, Flat, Learner, Plan, in_batches
-from fedjax_value.core import labels, metrics, trees
+from fedjax_value.core import labels, trees
 from fedjax_value.core.batching import power_of_two
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.metrics import Loss, cross_entropy
@@ -114,12 +114,12 @@ def checked(whose: str, learner: Learner, data: Any, least: int = 0) -> tuple[An
     try:
         if any(np.isnan(leaf).any() for leaf in jax.tree.leaves((x, y))):
             raise InputError("some sample holds NaN")
-        if learner.loss in (*metrics.BUILT_IN, *metrics.REGRESSION):
-            metrics.check_label_range(learner.output_shapes(x), y, learner.loss)
+        learner.check(x, y)
+        if least:
+            labels.check_resolution(data[1])
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         cause = "" if isinstance(error, InputError) else "the model fails on its x: "
         raise InputError(f"{whose}: {cause}{str(error).splitlines()[0]}") from error
-    labels.warn_if_unshifted(x, y)
     return x, y
 
 

@@ -306,8 +306,6 @@ def test_outputs_of_the_wrong_kind_are_noticed():
     train = Learner(2)
     with pytest.raises(fv.TrainingError, match="sum to 1"):
         fv.whole_run_shapley(train, train.sizes, Y, KEY, outputs="probabilities")
-    with pytest.warns(fv.ValuationWarning, match="look like probabilities"):
-        fv.whole_run_shapley(lambda m: softmax(train(m), 1), train.sizes, Y, KEY)
 
 
 def test_a_class_that_a_model_rules_out():
