@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedjax_value.client_value.whole_run.study import WholeRunStudy, check_study
 from fedjax_value.core.checks import InputError, check_count
-from fedjax_value.core.metrics import REGRESSION, Metric, accuracy
+from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.flower import servers
 from fedjax_value.flower.records import as_dict, only
 from fedjax_value.games.outside import Outside
@@ -95,7 +95,7 @@ def value_nodes(
         return model(as_dict(found))
 
     own = {"trainings": trainings, "metric": metric, "ids": ids, "x_val": validation[0]}
-    own |= {"outputs": "values" if metric in REGRESSION else "logits", "start": model({})}
+    own |= {"start": model({})}
     counts = np.array([sizes[node] for node in ids])
     study = WholeRunStudy(counts, validation[1], jax.random.key(0), **own | options)
     if trained is not None:

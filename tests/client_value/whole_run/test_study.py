@@ -284,7 +284,7 @@ def test_a_failed_training_is_named_and_the_finished_ones_are_kept(spoil, cause)
         ({"sizes": [1, -1]}, "sizes must be"),
         ({"outputs": "labels"}, "outputs must be one of"),
         ({"outputs": "values"}, "pass metric=fv.r_squared"),
-        ({"metric": fv.r_squared}, 'outputs="values"'),
+        ({"metric": fv.r_squared, "outputs": "logits"}, 'outputs="values"'),
         ({"metric": "accuracy"}, "metric is a function"),
         ({"y_val": Y + 0.5}, "class numbers"),
         ({"y_val": Y.astype(str)}, "number the classes"),
