@@ -197,7 +197,8 @@ def _header(path: Path, head: list[str], required: Sequence[str]) -> tuple[str, 
     if not wanted and (line := _above_numbers(head)):
         return ";", next(csv.reader(head[line - 1 : line], delimiter=";")), line
     separators = SEPARATORS if wanted else SEPARATORS[1:] + ","
-    for fewest, separator in [*((2, each) for each in separators), (1, ";")]:
+    lone = "," if all(line.rstrip()[-1:] in "," for line in head) else ";"
+    for fewest, separator in [*((2, each) for each in separators), (1, lone)]:
         with contextlib.suppress(csv.Error):  # Under a wrong separator, a cell may be too long.
             width = fewest if wanted else _usual_width(head, separator)
             above = [], 0
@@ -211,6 +212,8 @@ def _header(path: Path, head: list[str], required: Sequence[str]) -> tuple[str, 
                 above = row, number + len(text) - 1
     if any("\0" in line for line in head[:2]):
         raise InputError(f"{path} is not text in that encoding: pass --encoding, such as utf-16-le")
+    if not any(map(str.strip, head)):
+        raise NoHeaderError(f"{path} is empty")
     start = " ".join(next(filter(str.strip, head), "").split())
     raise NoHeaderError(
         f"{path} has no header row with the columns {' and '.join(required)}; "
@@ -220,11 +223,12 @@ def _header(path: Path, head: list[str], required: Sequence[str]) -> tuple[str, 
 
 def _above_numbers(head: list[str]) -> int:
     """The line of a single title above single numbers, whose commas are then decimal; or 0."""
+    blanks = Reading().blanks
     filled = [(n, cell) for n, line in enumerate(head, 1) if (cell := line.strip().strip('"% '))]
-    first = next((n for n, (_, cell) in enumerate(filled) if numerals.is_number(cell)), 0)
+    numbers = [numerals.is_number(c) or c.casefold() in blanks for _, c in filled]
+    first = numbers.index(True) if any(numbers) else 0
     single = first and not set(filled[first - 1][1]) & set(SEPARATORS)
-    numbers = sum(numerals.is_number(cell) for _, cell in filled[first:])
-    return filled[first - 1][0] if single and 2 * numbers > len(filled) - first else 0
+    return filled[first - 1][0] if single and 2 * sum(numbers) > len(filled) - first else 0
 
 
 def _usual_width(head: list[str], separator: str) -> int:

@@ -77,6 +77,7 @@ def load_rows(
         raise InputError(f"the column {label} cannot be both the label and the client")
 
     labels, labelled, said = roles.read_labels(stack, label)
+    _check_totals(stack, client, labelled)
     asked = map(key_of, (*reading.ignore, *reading.numeric, *reading.categorical))
     split = "" if "split" in asked else "split"
     held = np.append(_held(training, split), np.ones(sum(stack.lengths[len(files) :]), bool))
@@ -116,6 +117,15 @@ def _visible(folder: Path) -> list[Path]:
     """Excel marks a file that is open by another, whose name begins with ~$."""
     paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     return sorted(path for path in paths if path.name not in _MARKERS)
+
+
+def _check_totals(stack: Stack, client: str | None, labelled: np.ndarray) -> None:
+    """Refuse a last row whose first cell, or client, is a word such as Total."""
+    for table, end in zip(stack.tables, np.cumsum(stack.lengths), strict=True):
+        for key in [client or "", *list(table.columns)[: int(labelled[end - 1])]]:
+            cells = table.text(key)
+            if cells[-1].casefold().rstrip(":") in _TOTALS and (cells == cells[-1]).sum() == 1:
+                raise table.refuse(key, -1, "looks like a row of totals: delete it")
 
 
 def _check_client_columns(stack: Stack, columns: dict[str, Column]) -> None:
@@ -185,8 +195,6 @@ def _clients(
     spellings = (re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in pd.unique(cells[trained & ~blank]))
     check_clients(stack.first.path, spellings)
     owners, notes = stack.names(column, trained & ~blank)
-    if owners[-1].casefold() in _TOTALS and (owners == owners[-1]).sum() == 1:
-        raise stack.refuse(column, len(owners) - 1, "looks like a row of totals: delete it")
     if (owners == "NA").any():
         notes.append("The client 'NA' is taken for a name, and not for a missing one")
     return owners, notes

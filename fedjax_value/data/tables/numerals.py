@@ -25,6 +25,8 @@ _PLAIN = {
 }
 _UNITS = "%$€£¥"
 _MOST_CONSULTED = 2000
+_NARROW = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}
+_DEBIT = re.compile(r"\(({0})\)|({0})-".format(r"[\d.,]+(?:\.\d\d?|,\d\d)"))
 
 
 def read(cells: Sequence[str], mark: str) -> np.ndarray:
@@ -32,12 +34,13 @@ def read(cells: Sequence[str], mark: str) -> np.ndarray:
     if shared := unit(cells):
         cells = [cell.replace(shared, "", 1).strip() for cell in cells]
     form, plain = _FORMS[mark], _PLAIN[mark]
-    return np.array([float(c.translate(plain)) if form.fullmatch(c) else math.nan for c in cells])
+    usual = (cell if form.fullmatch(cell) else _usual(cell) for cell in cells)
+    return np.array([float(c.translate(plain)) if form.fullmatch(c) else math.nan for c in usual])
 
 
 def is_number(cell: str) -> bool:
     """Whether it is one under either mark, with any unit."""
-    return any(form.fullmatch(cell.strip(_UNITS + " \u00a0")) for form in _FORMS.values())
+    return any(form.fullmatch(_usual(cell.strip(_UNITS + " \u00a0"))) for form in _FORMS.values())
 
 
 def unit(cells: Sequence[str] | np.ndarray) -> str:
@@ -53,3 +56,9 @@ def marks(cells: Iterable[str]) -> set[str]:
         for cell in itertools.islice(marked, _MOST_CONSULTED)
     )
     return {found[0] for found in fits if len(found) == 1}
+
+
+def _usual(cell: str) -> str:
+    """Without full-width digits, and with a sign in front for an accountant's (1.50) or 1.50-."""
+    debit = _DEBIT.fullmatch(cell := cell.translate(_NARROW))
+    return f"-{debit[1] or debit[2]}" if debit else cell

@@ -66,6 +66,8 @@ class Answers:
         tables = [read_table(path, (), self.reading, as_text, index=True) for path in paths]
         rows = Matching(self._table, self.label, tables, lambda key: self._place(key) is not None)
         notes = [note for table in tables for note in table.notes] + rows.notes
+        for table, keys in rows.keys.items():
+            keys[:] = [key for key in keys if not self._is_remark(table, key)] or keys
         if self.class_names:
             added = self._add_classes(rows.keys)
             scores = {table: self._by_class(table, keys) for table, keys in rows.keys.items()}
@@ -83,6 +85,12 @@ class Answers:
         if doubtful := [ordered[t.path] for t, each in scores.items() if added or each.guess]:
             self._check_classes(doubtful)
         return kind, ordered, [*dict.fromkeys(filter(None, notes))]
+
+    def _is_remark(self, table: Table, key: str) -> bool:
+        """Whether a column neither is named for a class, nor holds any number or class."""
+        if self._place(key) is not None or table.tally(key)[0]:
+            return False
+        return set(map(plain, self.class_names)).isdisjoint(map(plain, set(table.text(key))))
 
     def _targets(self, table: Table, keys: list[str]) -> np.ndarray:
         if len(keys) != 1:

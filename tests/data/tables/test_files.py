@@ -99,6 +99,7 @@ def test_a_sheet_s_true_numbers_stay_beside_numbers_typed_as_text(typed, decimal
         ("x;label\n1.200;a\n950;b", {"decimal": "."}, [1.2, 950]),
         ("x;label\n1.200;a\n17.990;b", {}, [1.2, 17.99]),
         ("x;label\n1 200;a\n−1'300.5;b\n-;c\n n/A ;d", {}, [1200, -1300.5, np.nan, np.nan]),
+        ("x;label\n(1,200.50);a\n2.25-;b\n１７．５;c", {}, [-1200.5, -2.25, 17.5]),
         ("x;label\n12%;a\n7,5 %;b", {}, [12, 7.5]),
         ("x,label\n-999.0,a\nunknown,b\n2,c", {"missing": ["-999", "Unknown"]}, [np.nan] * 2 + [2]),
     ],
@@ -307,6 +308,10 @@ def repeated(path):
     pq.write_table(table, path, store_schema=False)
 
 
+def zeros(path):
+    np.savez_compressed(path, x_train=np.broadcast_to(np.uint8(0), (2**18, 33, 32)))
+
+
 def diagonal(sheet):
     for number in range(30, 5000):
         sheet.cell(number, number, 1)
@@ -319,6 +324,7 @@ EXPANDING = {
     "line.csv.gz": lambda path: path.write_bytes(gzip.compress(b"x" * 2**20) * 200),
     "rows.csv.gz": lambda path: path.write_bytes(gzip.compress(b"x,label\n1,a\n" * 10**5) * 50),
     "columns.csv.gz": lambda path: path.write_bytes(gzip.compress(b"label" + b"," * 10**6 + b"x")),
+    "zeros.npz": zeros,
     "dictionary.parquet": repeated,
     "runs.parquet": lambda path: pq.write_table(pa.table({"label": pa.nulls(10**7, "i1")}), path),
 }

@@ -103,6 +103,8 @@ FORMS = {
     "one in percent": ({}, lambda name, p: {"p1": p * (100 if name == "A" else 1)}),
     "bare commas": ({}, lambda _, p: "\n".join(["p1", *commas(p)])),
     "commas under a title": ({}, lambda _, p: "\n".join(["Model", "", "p1", *commas(p)])),
+    "a comma after each": ({}, lambda _, p: ",\n".join(["p1", *map(str, p), ""])),
+    "remarks": ({}, lambda _, p: {"model": "forest", "score": p, "notes": ""}),
     "quoted commas": ({}, lambda _, p: {"p1": commas(p)}),
     "commas in one column": ({}, lambda _, p: {"p0": 1 - p, "p1": commas(p)}),
     "any name": ({"Fall": IDS}, lambda name, p: moved(name, Fall=IDS, score=p)),

@@ -315,3 +315,11 @@ def test_real_measurements_in_whole_numbers_are_no_serials(name, scale, load):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True, as_frame=True)
     table = (x * scale).round().assign(label=y, client=np.resize([*"ABC"], len(y)))
     assert load(table.sort_values(x.columns[0])).x.shape[1] == x.shape[1]
+
+
+def test_a_member_s_row_of_totals_is_refused(tmp_path):
+    table = frame(label=np.arange(COUNT) / 7).drop(columns="client")
+    table.loc["Total"] = table.sum()
+    table.to_csv(tmp_path / "a.csv", index_label="id")
+    with pytest.raises(fv.InputError, match=f"line {COUNT + 2}: id 'Total' looks like a row of"):
+        load_rows(tmp_path, "label", None, Reading())
