@@ -299,6 +299,7 @@ def value_samples(
     parts = members.parts_of(clients, run.learner, rule)
     sizes = members.sizes_of(parts, sizes)
     rounds = members.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
+    run.check_copies(rounds[1])
     draws = check_count("seed", seed, 0), check_count("shuffles", shuffles)
     server = Server(run, parts, sizes, held, *rounds, *draws)
 

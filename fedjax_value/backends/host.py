@@ -22,6 +22,11 @@ def model_at(params: PyTree, updates: PyTree, server_step: Any, weights: np.ndar
     return jax.tree.map(_moved, params, step)
 
 
+def copied(params: PyTree) -> PyTree:
+    """For the user's code, which may write to the parameters that it is given."""
+    return jax.tree.map(np.array, params)
+
+
 def stacked(outputs: Callable[[np.ndarray], PyTree]) -> Callable[[np.ndarray], PyTree]:
     """From one row of mixture weights to many."""
 

@@ -53,7 +53,10 @@ class Network:
 
     def read(self, given: Any, whose: object) -> Arrays:
         """A state dict or a module, as NumPy arrays under this module's names."""
-        given = given.state_dict() if isinstance(given, torch.nn.Module) else given
+        _check_no_merged_layer(self.module, "the model")
+        if isinstance(given, torch.nn.Module):
+            _check_no_merged_layer(given, whose)
+            given = given.state_dict()
         if not isinstance(given, Mapping):
             raise InputError(f"a PyTorch model's parameters are a state dict, not {given!r:.40}")
         owner = f"the module {type(self.module).__name__}"
@@ -97,12 +100,6 @@ class Network:
 
     def check_unmerged(self, params: Arrays, change: Callable[[str], Any]) -> None:
         """Raise if adapters were merged into their base, which `change(key)` has then moved."""
-        for name, part in self.module.named_modules():
-            if getattr(part, "merged", False) is True:
-                raise InputError(
-                    f"the adapters of {name or 'the module'} are merged into its weights, so "
-                    "others would have no effect: call train() or unmerge_adapter() first"
-                )
         for key in self._bases & params.keys():
             # Merging and unmerging leaves rounding errors.
             rounding = max(2 * torch.finfo(self._weights[key].dtype).eps, 1e-5)
@@ -193,6 +190,14 @@ class Network:
         finally:
             for part, mode in modes.items():
                 part.training = mode
+
+
+def _check_no_merged_layer(module: torch.nn.Module, whose: object) -> None:
+    if any(getattr(part, "merged", False) is True for part in module.modules()):
+        raise InputError(
+            f"the adapters of {whose} are merged into its weights, as by eval(), so they cannot be "
+            "mixed: call train() or unmerge_adapter() first"
+        )
 
 
 @contextlib.contextmanager

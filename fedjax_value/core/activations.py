@@ -42,7 +42,7 @@ def suggested(outputs: Any, one_logit: bool) -> str | None:
 
 def probed(run: Callable[[PyTree], Any], params: PyTree, one_logit: bool) -> str | None:
     """The last activation of `run(params)`. Most models that have none are run once."""
-    seen = []
+    seen, found = [], None
     for own in _perturbed(params):
         with np.errstate(all="ignore"):
             seen.append(trees.as_numpy(logits_of(run(own))).astype(np.float32))

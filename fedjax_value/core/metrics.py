@@ -255,9 +255,13 @@ def needs_logits(score: Callable, one_logit: bool) -> bool:
 
 def check_order(score: Callable) -> None:
     """Raise if the names of its arguments say that it takes the labels first."""
+    if not callable(score):
+        raise InputError(f"a metric or a loss is a function (outputs, y), not {score!r:.40}")
     first, second = (*_arguments(score, False), *_arguments(score, True), "", "")[:2]
+    if first == "estimator":
+        raise InputError("a scorer takes an estimator: pass a function (outputs, y) as the metric")
     leans = [-1 if _OUTPUTS.search(n) else int(bool(_LABELS.search(n))) for n in (first, second)]
-    if leans[0] > leans[1] and (leans[0] > 0 or first.startswith("y")):
+    if leans[0] > leans[1] and (leans[0] > 0 or first[:1] in "yt" or "pred" in second):
         name = name_of(score)
         raise InputError(
             f"{name} takes ({first}, {second}), but the order here is (outputs, y): pass "

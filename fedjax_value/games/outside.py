@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from fedjax_value.backends.host import copied
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.model import forward
+from fedjax_value.core.model import Model, forward
 from fedjax_value.core.names import named_model, renamed
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
@@ -69,7 +70,9 @@ class Outside:
         """The global model's outputs."""
         if self.is_jax:
             return forward(self.model, self.params, x)
-        return getattr(self.model, "apply", self.model)(self.params, x)
+        if isinstance(self.model, Model):
+            return self.model.apply(copied(self.params), x)
+        return self.model(self.params, x)
 
     def game(
         self, round: Round, validation: Any, execution: Execution = AUTO, **options: Any

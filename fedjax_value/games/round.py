@@ -232,17 +232,20 @@ def host_game(
     sizes, (x, y) = checked_sizes(sizes), validation
     model, params = named_model(apply, params), host.writable(params)
     updates, sizes, active = checked_round(model, params, updates, sizes, execution)
-    params, step = widened(params, updates, lambda p: model.apply(p, x)), as_step(server_step)
-    outputs = host.stacked(lambda w: model.apply(host.model_at(params, updates, step, w), x))
+
+    def run(own: PyTree) -> PyTree:
+        return trees.to_numpy(model.apply(host.copied(own), x))
+
+    params, step = widened(params, updates, run), as_step(server_step)
+    outputs = host.stacked(lambda weights: run(host.model_at(params, updates, step, weights)))
     gram = scaled_gram(model.trainable_part(params, updates))
     options: Any = {"gram": gram, "metric": metric, "host": True, "execution": execution}
 
     def checker(score: Metric | Loss) -> None:
-        def run(own: PyTree) -> Any:
-            return first if own is params else trees.to_numpy(model.apply(own, x))
-
-        first = trees.to_numpy(model.apply(params, x))
-        probe = functools.partial(activations.probed, run, params)
+        first = run(params)
+        probe = functools.partial(
+            activations.probed, lambda p: first if p is params else run(p), params
+        )
         metrics.check_outputs(score, first, x, trees.as_targets(y), probe)
 
     (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)

@@ -17,6 +17,7 @@ from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.ids import Roster
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
+from fedjax_value.models.copies import check_copies
 
 # A leaf of up to so many numbers is stacked even if nobody changed it. Then a bias that happens to
 # stand still for a round does not change the stack's form, which would be compiled for anew.
@@ -46,6 +47,7 @@ def stack_updates(
         are_updates: Whether those are differences from `params` already.
         execution: Its memory budget is checked first.
     """
+    check_copies(params, {f"model {row}": model for row, model in enumerate(models)})
     stack = _Stack(trees.without_tensors(params), are_updates, execution)
     for row, model in enumerate(models):
         stack.put(row, stack.change(load(model)), lambda size: len(models))

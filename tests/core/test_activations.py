@@ -141,6 +141,7 @@ def test_a_metric_gets_its_labels_as_they_were_given(read):
         functools.partial(sk.f1_score, average="macro"),
         lambda labels, z: 0.0,
         lambda y, y_hat: 0.0,
+        lambda t, p: 0.0,
     ],
 )
 def test_a_metric_that_takes_the_labels_first_is_refused(metric):

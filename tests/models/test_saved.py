@@ -83,6 +83,17 @@ def test_a_layer_that_changes_itself(frozen):
     assert module.cache == {}
 
 
+def test_a_function_on_the_host_that_writes_to_its_parameters():
+    def apply(params, x):
+        params["weight"] *= 2
+        return np.asarray(x) @ params["weight"].T + params["bias"]
+
+    module, after = nn.Linear(4, 3), {name: {"bias": torch.randn(3)} for name in SIZES}
+    found = values(apply, module.state_dict(), after, host=True)
+    module.weight.data *= 2
+    close(found, truth(module, after))
+
+
 def test_a_batch_norm_without_running_statistics_sees_all_the_rows(monkeypatch):
     monkeypatch.setattr("fedjax_value.games.torch._MOST_ROWS", 10)
     module = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, track_running_stats=False))

@@ -184,7 +184,10 @@ def test_a_missing_or_mismatched_checkpoint_is_named(change, message):
     [
         ({"cohorts": [["a"]] * 4}, "cohorts has 4 rounds, but 6 checkpoints make 5"),
         ({"cohorts": [["z"]] * 5}, "round 0 names the client 'z'"),
-        ({"client_models": [{"a": {"in": FIRST["in"]}}] * 5}, "client 'a' in round 4 lacks out"),
+        (
+            {"client_models": [{"a": {"in": FIRST["in"].copy()}}] * 5},
+            "client 'a' in round 4 lacks out",
+        ),
         ({"groups": {"far": [60]}}, "the group 'far' must list validation rows from 0 to 59"),
         ({"clients": {"a": (X[:3], [0, 1, 7])}}, "the client 'a': label 7 is out of range"),
         ({"clients": {"a": (X[:3, :2], Y[:3])}}, "the client 'a': the model fails on its x"),

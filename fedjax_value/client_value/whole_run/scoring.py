@@ -142,7 +142,7 @@ class Scorer:
         self.halves = np.array([order[: len(y) // 2] for order in orders], np.int32)
         self.freedom = len(self.halves) or len(y) - 1
 
-    def read(self, given: np.ndarray | Compact) -> np.ndarray:
+    def read(self, given: Any) -> np.ndarray:
         """As `Form.read`."""
         if self._centre is not None and np.shape(given) == self.form.shape:
             given = given - self._centre

@@ -82,7 +82,6 @@ class SavedRun:
                 changed.add(name)
                 if broken is None and not np.isfinite(array).all():
                     broken = number
-        check_copies(checkpoints[0], dict(zip(labels[1:], checkpoints[1:], strict=True)))
         if broken == 0:
             raise InputError(f"{labels[0]} holds NaN")
         # All may leave out the frozen arrays. If only one lacks an array, it has lost something.
@@ -94,6 +93,7 @@ class SavedRun:
                 "no weight differs between the checkpoints. A state dict shares its module's "
                 "memory, so keep a copy.deepcopy of it"
             )
+        check_copies(checkpoints[0], dict(zip(labels[1:], checkpoints[1:], strict=True)))
         statistics = sorted(changed - learner.weights)
         return cls(learner, labels, trained, statistics, broken, checkpoints, read, first)
 
@@ -106,6 +106,15 @@ class SavedRun:
         """A checkpoint's trained arrays and its statistics."""
         arrays = _matched(self.labels[number], self._read, self._checkpoints[number], self._first)
         return _widened(arrays, self.trained), _widened(arrays, self.statistics)
+
+    def check_copies(self, sent: Sequence[Mapping[Any, Any]]) -> None:
+        """Raise if the clients' models of the rounds are views of modules that were reused."""
+        models = {
+            f"the model of the client {name!r} in round {number}": saved
+            for number, own in enumerate(sent)
+            for name, saved in own.items()
+        }
+        check_copies(self._first, models)
 
     def local(self, label: str, saved: Any) -> Flat:
         """The trained arrays of a client's model."""
