@@ -36,8 +36,7 @@ def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]
     f = federate(dataset, "cnn", split, seed=0)
     fed = fv.fedavg(f.apply, learning_rate=0.05, batch_size=64, local_epochs=1)
     r, key = fed.train(fed.init(f.params, f.key), f.clients), f.key
-    every_row = fv.Execution(skip_rows=False)  # As in the paper, and in the other methods.
-    game = fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation, execution=every_row)
+    game = fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation)
 
     def run(name: str, game: Any = game) -> fv.Estimate:
         return methods.BY_ROUND[name](game, key, SETTINGS)

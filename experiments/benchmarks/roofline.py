@@ -65,7 +65,7 @@ def round_jobs(f: Federation, batch_size: int) -> tuple[Job, Callable[[Callable]
 
     def duo(apply: Callable) -> Job:
         parts = apply, r.params, r.updates, r.sizes, f.validation
-        game = functools.partial(fv.RoundGame, *parts, execution=fv.Execution(skip_rows=False))
+        game = functools.partial(fv.RoundGame, *parts)
         return models * each, lambda: fv.duo_shapley(game(), tau=0.3).values
 
     return (step * f.clients.num_samples / batch_size, train), duo

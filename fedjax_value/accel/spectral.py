@@ -43,7 +43,36 @@ def pays(
 def correlate(
     x: Float[Array, "h w batch inputs"], kernel: Float[Array, "kh kw inputs outputs"]
 ) -> Float[Array, "oh ow batch outputs"]:
-    """An unpadded convolution of stride 1, in `lax.conv`'s sense: the kernel is not flipped."""
+    """An unpadded convolution of stride 1, in `lax.conv`'s sense: the kernel is not flipped.
+
+    An output whose every term is 0, as on a black ground, is exactly 0. The transforms would leave
+    rounding noise there, which switches a ReLU on.
+    """
+    return _exact_zeros(_through_spectra(x, kernel), x, kernel)
+
+
+@jax.custom_jvp
+def _exact_zeros(y: Array, x: Array, kernel: Array) -> Array:
+    """`y`, with 0 where no term has two factors that are not, and with `y`'s own derivative."""
+
+    def dense() -> Array:
+        sums = abs(x).sum(-1, keepdims=True)
+        for axis in (0, 1):
+            taps, count = range(kernel.shape[axis]), y.shape[axis]
+            sums = sum(jax.lax.slice_in_dim(sums, i, i + count, axis=axis) for i in taps)
+        return jnp.where(sums == 0, 0, y)
+
+    def sparse() -> Array:
+        terms = _through_spectra((x != 0).astype(x.dtype), (kernel != 0).astype(x.dtype))
+        return jnp.where(terms < 0.5, 0, y)
+
+    return jax.lax.cond(kernel.all(), dense, sparse)
+
+
+_exact_zeros.defjvp(lambda primals, tangents: (_exact_zeros(*primals), tangents[0]))
+
+
+def _through_spectra(x: Array, kernel: Array) -> Array:
     height, width, batch, inputs = x.shape
     down, across, of_kernel, back_across, back_up = _matrices(height, width, *kernel.shape[:2])
     half, products = len(down) // 2, len(of_kernel)

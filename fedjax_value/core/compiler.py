@@ -1,28 +1,25 @@
 """A check for a known fault of XLA, for installs that bypass our bounds on JAX."""
 
 import functools
-import warnings
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.core.checks import ValuationWarning
+from fedjax_value.core.checks import InputError
 
 
-@functools.cache
 def check_compiler() -> None:
-    """Warn, once, if the backend is a CPU whose compiler gets an update in place wrong."""
+    """Refuse a CPU backend whose compiler gets an update in place wrong."""
     if jax.default_backend() == "cpu" and _miscompiles():
-        warnings.warn(
+        raise InputError(
             f"JAX {jax.__version__} miscompiles updates such as x.at[1].set(x[1, ::-1]) on a CPU, "
-            "so a model that updates an array from its own elements may give wrong values: run "
-            "pip install . in the checkout, which picks a release without this fault",
-            ValuationWarning,
-            stacklevel=2,
+            "which gives wrong values: run pip install . in the checkout, which picks a release "
+            "without this fault"
         )
 
 
+@functools.cache
 def _miscompiles() -> bool:
     """JAX 0.11.1 to 0.12.1 overwrite the row while they still read it."""
     x = np.arange(8, dtype=np.int32)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from fedjax_value.accel.rewrite import for_cpu
 from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.compiler import check_compiler
 from fedjax_value.core.devices import mesh_of
 
 
@@ -19,8 +20,6 @@ from fedjax_value.core.devices import mesh_of
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """How work is laid out. It changes time and memory; results change only by rounding.
-
-    `skip_rows` is the exception: now and then it may miss a row whose verdict has changed.
 
     Attributes:
         mode: "vmap" runs a chunk of clients or coalitions at once, on native convolutions.
@@ -35,11 +34,13 @@ class Execution:
             the default device alone. A `jax.sharding.Mesh` is used inside `jit` too.
         patches: In the CPU mode, differentiate convolutions as matrix products, and evaluate those
             of colour images on one long channel.
-        fourier: In the CPU mode, take large convolutions through a Fourier transform.
+        fourier: In the CPU mode, take large convolutions through a Fourier transform. Local
+            training does so only with plain SGD.
         pooling: In the CPU mode, differentiate max pooling by slices.
         first_layer: Mix the clients' outputs of a dense first layer, in place of its weights.
         skip_rows: In the CPU mode, take the accuracy of a convolutional network's leave-one-out
-            models on just the rows that are near the full coalition's boundary.
+            models on just the rows that are near the full coalition's boundary. This one is not
+            exact: it misses an update that moves only confident rows, as a backdoor does.
     """
 
     mode: Literal["auto", "vmap", "cpu"] = "auto"
@@ -53,7 +54,7 @@ class Execution:
     fourier: bool = True
     pooling: bool = True
     first_layer: bool = True
-    skip_rows: bool = True
+    skip_rows: bool = False
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("auto", "vmap", "cpu"))
@@ -120,6 +121,7 @@ class Execution:
 
     def tuned(self, fn: Callable, *, differentiated: bool) -> Callable:
         """`fn`, with the convolutions and pooling that are fastest in this mode."""
+        check_compiler()
         switches = {"patches": self.patches, "fourier": self.fourier, "pooling": self.pooling}
         return for_cpu(fn, differentiated=differentiated, **switches) if self.on_cpu else fn
 

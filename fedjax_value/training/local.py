@@ -97,7 +97,10 @@ class LocalTraining:
 
     def losses(self, trainable: PyTree, params: PyTree, batch: Batch) -> tuple[Array, PyTree]:
         """Each sample's unweighted part of the step's objective, and the new statistics."""
-        forward = self.execution.tuned(self.model.train, differentiated=True)
+        # An optimiser such as Adam would make whole steps of the Fourier form's rounding noise.
+        fourier = self.execution.fourier and self.optimizer is None
+        execution = dataclasses.replace(self.execution, fourier=fourier)
+        forward = execution.tuned(self.model.train, differentiated=True)
         outputs, moved = forward(trees.overlay(params, trainable), batch.x, batch.key, batch.mask)
         sums, counts = by_sample(self.loss, outputs, batch.y)
         return jnp.where(batch.mask, sums, 0) / jnp.maximum((batch.mask * counts).sum(), 1), moved

@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
 
@@ -80,6 +81,33 @@ def test_the_fourier_form_on_any_shape(size):
     layout = ("HWNC", "HWIO", "HWNC")
     expected = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout)
     agree(jax.jit(spectral.correlate)(x, kernel), expected)
+
+
+@pytest.mark.parametrize("kept", [1, 0.05])
+def test_the_fourier_form_has_the_native_one_s_zeros_and_so_its_relu_s_gradient(kept):
+    x = jnp.zeros((64, 12, 12, 32)).at[:, 1:4, 2:6].set(jax.nn.relu(normal(64, 3, 4, 32)))
+    kernel = (1 + normal(5, 5, 32, 64)) * jax.random.bernoulli(KEY, float(kept), (5, 5, 32, 64))
+
+    def native(x, kernel, bias):
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=NHWC)
+        return jax.nn.relu(y + bias).sum(), y == 0
+
+    args = x, kernel, jnp.zeros(64)
+    ours, theirs = (jax.grad(f, 2, has_aux=True)(*args) for f in (fv.for_cpu(native), native))
+    assert "by_spectrum" in str(jax.make_jaxpr(fv.for_cpu(native))(*args))
+    assert np.array_equal(ours[1], theirs[1]) and np.abs(ours[0] - theirs[0]).max() <= 1
+
+
+def test_an_optimiser_of_one_s_own_is_given_no_fourier_noise_to_magnify():
+    def apply(kernel, x):
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=NHWC)
+        return y.mean((1, 2))
+
+    clients = fv.Clients.from_arrays([(normal(64, 12, 12, 32), np.arange(64))])
+    for optimizer in (None, optax.adam(0.01)):
+        fed = fv.fedavg(apply, batch_size=64, optimizer=optimizer, execution=fv.Execution("cpu"))
+        program = jax.make_jaxpr(fed.step)(fed.init(normal(5, 5, 32, 64), KEY), clients)
+        assert ("by_spectrum" in str(program)) == (optimizer is None)
 
 
 @pytest.mark.parametrize("window", [(2, 2), (3, 2)])

@@ -6,12 +6,11 @@ import jax
 import pytest
 
 from fedjax_value.core import compiler
-from fedjax_value.core.checks import ValuationWarning
+from fedjax_value.core.checks import InputError
 
 OPTIMISED = """
-import warnings
 import jax, numpy as np
-from fedjax_value.core.compiler import check_compiler
+from fedjax_value.core.compiler import _miscompiles
 
 def deal(order, workers):
     turns = order.reshape(-1, workers)
@@ -23,17 +22,16 @@ for count, workers in (4, 2), (8, 4), (48, 8):
     expected = order.reshape(-1, workers).copy()
     expected[1::2] = expected[1::2, ::-1]
     right &= np.array_equal(jax.jit(deal, static_argnums=1)(order, workers), expected)
-with warnings.catch_warnings(record=True) as caught:
-    check_compiler()
-print(right, any("miscompiles" in str(warning.message) for warning in caught))
+print(right, _miscompiles())
 """
 
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    compiler.check_compiler.cache_clear()
+    probe = compiler._miscompiles
+    probe.cache_clear()
     yield
-    compiler.check_compiler.cache_clear()
+    probe.cache_clear()
 
 
 @pytest.mark.slow
@@ -41,18 +39,17 @@ def test_with_xla_s_optimisations_a_strided_update_equals_numpy_s():
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     env.pop("XLA_FLAGS", None)
     output = subprocess.check_output([sys.executable, "-c", OPTIMISED], env=env, text=True)
-    right, warned = output.split()
-    assert right != warned, "check_compiler disagrees with NumPy"
+    right, refused = output.split()
+    assert right != refused, "check_compiler disagrees with NumPy"
     assert right == "True", f"JAX {jax.__version__} miscompiles: exclude it in pyproject.toml"
 
 
-def test_a_wrong_result_warns_once_even_under_jit(monkeypatch):
+def test_a_wrong_result_is_refused_every_time_even_under_jit(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setattr(compiler, "_reverse_odd_rows", lambda x: x.reshape(-1, 4))
-    with pytest.warns(ValuationWarning, match=f"JAX {jax.__version__} miscompiles") as caught:
-        jax.jit(lambda: compiler.check_compiler())()
-        compiler.check_compiler()
-    assert len(caught) == 1
+    for check in (jax.jit(lambda: compiler.check_compiler()), compiler.check_compiler):
+        with pytest.raises(InputError, match=f"JAX {jax.__version__} miscompiles"):
+            check()
 
 
 def test_an_accelerator_is_not_checked(monkeypatch):
