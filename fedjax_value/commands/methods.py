@@ -84,4 +84,4 @@ def together(names: Sequence[str], settings: Any, game: Callable[[Round], Any]) 
         found, seconds = timed(state[0], lambda name: parts[name].finalize(state[1][name]))
         return {name: last for name, last in found.items() if last is not None}, seconds
 
-    return Valuation(init, update, finalize)
+    return Valuation(init, update, finalize, settings={"method": " ".join(names)})

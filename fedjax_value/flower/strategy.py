@@ -215,7 +215,7 @@ class ValuedStrategy(Strategy):
         if not (new := sorted(nodes.difference(self.ledger.ids))):
             return
         if self.ledger.ids:
-            self._tracker = self._tracker.enrolled(new)
+            self._tracker = self._tracker.enrolled(new, self._params)
         else:
             blank = self.ledger.enrolled(new)
             self._tracker = Tracker.start(self._tracker.valuation, self._params, blank)

@@ -41,13 +41,13 @@ class Checkpoint:
     """Where and how often a run is saved. A plain path stands for one with the defaults.
 
     A run resumes from what the folder holds, or starts if it holds nothing. It is refused if the
-    key, the first model, the data, the training settings, the loss, an optimiser, the policy or
-    `config` differ from the saved ones, or if its checksum shows damage.
+    key, the first model, the data, the training settings, the loss, an optimiser, the policy, the
+    valuation or `config` differ from the saved ones, or if its checksum shows damage.
 
     Attributes:
         path: The folder.
         every: Seconds from one save to the next. 0 saves every round.
-        config: Settings that the loop cannot see, such as those inside `value`, as JSON.
+        config: Settings that the loop cannot see, such as arrays that `value` uses, as JSON.
         companions: Objects whose attribute `kept`, a pytree of arrays, is saved and restored too.
         at_end: Whether the last round is always saved, so that a second call only reads it.
         same_start: Whether the first model must be the saved run's, bit for bit. One that is drawn

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from fedjax_value.core.batching import cohort_slots
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.round import Estimate, Round
+from fedjax_value.core.storage import signature
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
@@ -84,6 +85,7 @@ def simulate(
         hooks = {"corrupt": corrupt, "value": None if valuation.follows else value}
         config = settings_of(fed, state, clients, sample_weights, hooks) | {"beta": float(beta)}
         config["policy"] = signatures.of_policy(policy)
+        config["valuation method"] = signatures.of_valuation(value)
         store = Store(as_checkpoint(checkpoint).including(**config))
         (state, memory), tracker, history = resume(store, (state, memory), tracker)
         if len(history) > rounds:
@@ -147,6 +149,7 @@ def settings_of(
         **fed.settings(),
         **signatures.of_rule(fed, first.params, clients),
         **{name: given is not None for name, given in hooks.items()},
+        "corruption": signature(**signatures.described(corrupt=hooks.get("corrupt"))),
     }
 
 

@@ -1,11 +1,13 @@
-"""What can be seen of an optimiser, a loss and a policy, so that a checkpoint refuses another.
+"""What can be seen of the code that a run was given, so that a checkpoint refuses other code.
 
 An optimiser or a loss is known by what it does to fixed numbers, which a new release of Optax does
-not change. A policy's hooks cannot be run apart from a round, so it is known by how it was made.
+not change. A policy or a valuation cannot be run apart from a round, so it is known by how it was
+made.
 """
 
 import contextlib
 import dis
+import functools
 import hashlib
 import inspect
 import math
@@ -21,8 +23,10 @@ from fedjax_value.core import metrics, trees
 from fedjax_value.core.storage import signature
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
+from fedjax_value.training.checkpoint import fingerprint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.policy import Policy
+from fedjax_value.valuation.protocol import Valuation, Value
 
 _ROWS, _STEPS = 4, 3
 _HOOKS = ("init", "select", "weigh", "update", "scores")
@@ -44,11 +48,27 @@ def of_rule(fed: FedAvg, params: PyTree, clients: Clients) -> dict[str, Any]:
 
 def of_policy(policy: Policy) -> dict[str, Any]:
     """Its hooks' origins, and the plain settings that they close over."""
-    seen: dict[str, Any] = {"relative": policy.relative}
-    for name in _HOOKS:
-        if inspect.isfunction(hook := getattr(policy, name)):
-            seen |= {name: _origin(hook), **{f"{name}.{k}": v for k, v in _settings(hook).items()}}
-    return signature(**seen)
+    hooks = {name: getattr(policy, name) for name in _HOOKS}
+    return signature(**described(relative=policy.relative, **hooks))
+
+
+def of_valuation(value: Valuation | Value | None) -> dict[str, Any]:
+    """The same for a `value=`."""
+    if not isinstance(value, Valuation):
+        return signature(**described(method=value))
+    if value.settings is not None:
+        return signature(**value.settings)
+    if _is_ours(value.update):  # Sample values put their settings in the checkpoint themselves.
+        return signature(method="built in")
+    return signature(**described(method=value.update, init=value.init))
+
+
+def described(**parts: Any) -> dict[str, Any]:
+    """Plain settings; and functions' origins and settings, with those of their helpers."""
+    seen: dict[str, Any] = {}
+    for name, part in parts.items():
+        seen |= _parts(name, part, ours=False, path=())
+    return seen
 
 
 def _tried(probe: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
@@ -86,9 +106,33 @@ def _losses(fed: FedAvg, params: PyTree, clients: Clients) -> Any:
 _summed = jax.jit(lambda loss, outputs, y: jnp.sum(loss(outputs, y))[None], static_argnums=0)
 
 
+def _parts(name: str, part: Any, ours: bool, path: tuple[Any, ...]) -> dict[str, Any]:
+    """What is seen of `part`, which the functions in `path` lead to. `ours` is about the last."""
+    if part is None or isinstance(part, int | float | str):
+        return {name: part} if part == part else {}
+    if isinstance(part, functools.partial):
+        seen = _parts(name, part.func, ours, path)
+        within, ours = {**dict(enumerate(part.args)), **part.keywords}, _is_ours(part.func)
+    elif callable(part) and inspect.isfunction(function := inspect.unwrap(part)):
+        if path and (function in path or function.__module__ != path[-1].__module__):
+            return {name: function.__name__}  # Another module's source changes with its release.
+        seen, within = {name: _origin(function)}, _settings(function)
+        ours, path = _is_ours(function), (*path, function)
+    else:  # The user's own arrays and lists may be a log, which grows.
+        arrays = ours and all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(part))
+        return {name: fingerprint(part)} if arrays else {}
+    for key, value in within.items():
+        seen |= _parts(f"{name}.{key}", value, ours, path)
+    return seen
+
+
+def _is_ours(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("fedjax_value.")
+
+
 def _origin(hook: Any) -> str:
     """For one of ours, the name of its factory, which no release changes. Otherwise its source."""
-    if (hook.__module__ or "").startswith("fedjax_value."):
+    if _is_ours(hook):
         return hook.__qualname__.partition(".")[0]
     with contextlib.suppress(OSError):
         return hashlib.sha256("".join(inspect.getsource(hook).split()).encode()).hexdigest()[:12]
@@ -97,6 +141,11 @@ def _origin(hook: Any) -> str:
 
 def _settings(hook: Any) -> dict[str, Any]:
     # A variable that the hook assigns to is its state, and no setting.
-    assigned = {step.argval for step in dis.get_instructions(hook) if step.opname == "STORE_DEREF"}
-    closed = inspect.getclosurevars(hook).nonlocals.items()
-    return {k: v for k, v in closed if isinstance(v, int | float | str) and k not in assigned}
+    steps = dis.get_instructions(hook)
+    assigned = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
+    closed = inspect.getclosurevars(hook)
+    found = dict(closed.nonlocals)
+    if not _is_ours(hook):  # Its names tell apart functions that have no source, or share a line.
+        found |= {**closed.globals, "(names)": " ".join(hook.__code__.co_names)}
+        found |= {f"(default {i})": value for i, value in enumerate(hook.__defaults__ or ())}
+    return {name: value for name, value in found.items() if name not in assigned}

@@ -1,6 +1,8 @@
 """From a training rule to its rounds' games, and to a valuation of them."""
 
+import dataclasses
 import functools
+import inspect
 from typing import Any
 
 from fedjax_value.core.execution import Execution
@@ -9,6 +11,8 @@ from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Round
 from fedjax_value.games.base import require
 from fedjax_value.games.round import RoundGame
+from fedjax_value.training import signatures
+from fedjax_value.training.checkpoint import fingerprint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.valuation import methods
 from fedjax_value.valuation.protocol import Valuation
@@ -54,7 +58,11 @@ def valued_by(
     validation, local = as_validation(validation), fed.local
     if fed.server_optimizer is not None and "linear" in declared.needs:
         require((), method, "linear")
+    given = inspect.signature(declared.fn).bind_partial(None, **options)
+    given.apply_defaults()
+    settings = signatures.described(**given.arguments | {"method": method, "metric": metric})
+    settings["validation"] = fingerprint(validation)
     if declared.question == "updates":
         options["moving"] = lambda w: local.model.moving_part(w, validation[0], local.batch_size)
     game = functools.partial(round_game, fed, validation=validation, metric=metric)
-    return declared.valuation(game, **options)
+    return dataclasses.replace(declared.valuation(game, **options), settings=settings)

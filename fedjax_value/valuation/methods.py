@@ -22,6 +22,9 @@ QUESTIONS = {
     "updates": "what did each client's updates do, taken together?",
     "sample": "what did each sample do?",
 }
+NO_BASIS_FOR_PAY = (
+    "values from one run's rounds do not say what anybody's data was worth, as whole-run values do"
+)
 
 _SHAPLEY = (
     "A value {} the client's Shapley value: what its update adds to the validation metric, "
@@ -36,7 +39,7 @@ class Option:
 
     Attributes:
         flag: Its name on the command line, which is the `argument`'s unless that is given.
-        default: The flag's default. In Python the function's own holds.
+        default: The flag's default, which is the function's.
         check: `check(name, value)` raises for a value that is out of range. None is not checked.
     """
 
@@ -97,7 +100,13 @@ class Method:
         """The method over a run. `game(round)` builds each round's game."""
         if self.question == "updates":
             return self.fn(game, **options)
-        return as_valuation(lambda round, key: self(game(round), key, **options))
+
+        def value(round: Round, key: Array) -> Estimate:
+            dated = "round_index" in inspect.signature(self.fn).parameters
+            when = {"round_index": round.index} if dated else {}
+            return self(game(round), key, **when | options)
+
+        return as_valuation(value)
 
 
 METHODS: dict[str, Method] = {}

@@ -31,6 +31,8 @@ class Valuation:
             `ids` has the new ones after the others.
         follows: True if `update` gives no values. It then sees every round, even one that has no
             samples or that the policy does not score, and cannot drive a policy.
+        settings: What a checkpoint knows it by, as JSON. Without them, it goes by the source of
+            its functions, and the plain settings that they close over.
         recover: `recover(state, history) -> state` rebuilds the state for a checkpoint that has
             none, since its run had a plain function as `value`. Without it, that is refused.
 
@@ -52,6 +54,7 @@ class Valuation:
     _: dataclasses.KW_ONLY
     enrol: Callable[[Any, Sequence[Id]], Any] | None = None
     follows: bool = False
+    settings: Mapping[str, Any] | None = None
     recover: Callable[[Any, Sequence[Any]], Any] | None = None
 
 

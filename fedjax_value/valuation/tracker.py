@@ -1,14 +1,14 @@
 """A valuation under way. Everything that drives one does it through this."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.core.checks import InputError, ValuationWarning
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.ids import Id
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
@@ -66,17 +66,20 @@ class Tracker:
             tracker = tracker.entered(entry.estimates, entry.cohort)
         return tracker
 
-    def enrolled(self, new: Sequence[Id]) -> "Tracker":
-        """With room for more clients, after the others."""
+    def enrolled(self, new: Sequence[Id], params: PyTree) -> "Tracker":
+        """With room for more clients, after the others. `params` is any global model."""
         blank, state = self.blank.enrolled(new), self.state
         if self.valuation.enrol:
             state = self.valuation.enrol(state, blank.ids)
-        elif jax.tree.leaves(state):
-            text = "clients have joined, but the valuation has no enrol to make room in its state"
-            warnings.warn(text, ValuationWarning, stacklevel=2)
+        elif _shapes(self.valuation.init(params, blank.ids)) != _shapes(state):
+            raise InputError("clients have joined, but the valuation has no enrol to make room")
         ledgers = {name: ledger.enrolled(new) for name, ledger in self.ledgers.items()}
         return dataclasses.replace(self, state=state, blank=blank, ledgers=ledgers)
 
     def finalize(self) -> Any:
         """The valuation's result, if the run ended now."""
         return self.valuation.finalize(self.state)
+
+
+def _shapes(state: Any) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(state)]

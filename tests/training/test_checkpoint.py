@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core.storage import difference
+from fedjax_value.core.storage import as_json, difference, signature
 from fedjax_value.training import signatures
 from fedjax_value.training.checkpoint import Store
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
@@ -84,6 +84,7 @@ def test_another_configuration_is_refused_by_name(tmp_path):
         ({"fed": fv.fedavg(linear, local_epochs=1)}, "learning_rate 0.1, not 0.01"),
         ({"clients": federation([5, 9, 4, 6])}, "clients"),
         ({"policy": None}, "a different policy"),
+        ({"value": fv.valued_by("solo", FED, VALIDATION)}, "a different valuation method"),
         ({"policy": fv.policies.duo_selection(share=0.25, every=2)}, "a different policy"),
         ({"fed": fv.fedavg(linear, learning_rate=0.1, local_epochs=1, loss=halved)}, "rent loss"),
         ({"rounds": 1}, "after 2 rounds, not 1"),
@@ -125,6 +126,38 @@ def test_a_policy_of_one_s_own_is_known_by_its_source_and_its_settings():
     used.weigh(None, None, None)
     for policy, differs in [(used, False), (powered(1), False), (powered(2), True), (other, True)]:
         assert bool(difference(saved, {"policy": signatures.of_policy(policy)})) == differs
+
+
+def test_every_way_to_value_weigh_or_corrupt_has_a_signature_of_its_own():
+    def own(method, **options):
+        return lambda round, key: method(fv.round_game(FED, round, VALIDATION), **options)
+
+    def tuned(tau):
+        return lambda round, key: fv.duo_shapley(fv.round_game(FED, round, VALIDATION), tau=tau)
+
+    def named(method, validation=VALIDATION, **options):
+        return fv.valued_by(method, FED, validation, **options)
+
+    def signed():
+        fewer, ready = jax.tree.map(lambda leaf: leaf[1:], VALIDATION), fv.policies
+        values = [None, value, own(fv.solo), own(fv.exact_shapley), tuned(0.3), tuned(0.5)]
+        values += [named("solo"), named("duo"), named("duo", tau=0.3), named("duo", fewer)]
+        values += [named("duo", metric=fv.auroc), named("duo", metric=halved), named("or")]
+        policies = [ready.afedsv(participation=share) for share in (0.5, 1)]
+        policies += [ready.afedsv_plus(participation=0.5)]
+        policies += [ready.s_fedavg(participation=0.5, mix=mix) for mix in (None, 0.5)]
+        policies += [ready.fitted(linear, rows) for rows in (VALIDATION, fewer)]
+        noises = [fv.noisy_updates(*who, sigma=s) for *who, s in [([0, 1], 1), ([0, 1], 2)]]
+        noises += [fv.noisy_updates([1, 0], sigma=1)]
+        return (
+            [signatures.of_valuation(each) for each in values],
+            [signatures.of_policy(each) for each in policies],
+            [signature(**signatures.described(corrupt=each)) for each in noises],
+        )
+
+    for saved, now in zip(signed(), signed(), strict=True):
+        same = [[not difference(as_json({"it": a}), {"it": b}) for a in saved] for b in now]
+        assert np.array_equal(same, np.eye(len(now)))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value.valuation.methods import METHODS, answering
+from fedjax_value.valuation.tracker import Tracker
 from tests.toys import KEY, VALIDATION, close, federation, linear, model, round_game, round_parts
 
 pytestmark = pytest.mark.slow
@@ -32,12 +34,10 @@ def test_the_state_is_in_the_checkpoint(tmp_path):
     close(resumed.ledger, run(lambda round, key: fv.solo(GAME(round))).ledger, 0)
 
 
-def test_a_checkpoint_without_the_state_is_refused_unless_it_can_be_recovered(tmp_path):
+def test_a_checkpoint_without_the_state_is_refused_even_with_no_settings_to_compare(tmp_path):
     run(lambda round, key: fv.solo(GAME(round)), 2, checkpoint=tmp_path)
     with pytest.raises(fv.InputError, match="another model, policy or method"):
-        run(COUNTER, checkpoint=tmp_path)
-    able = dataclasses.replace(COUNTER, recover=lambda seen, past: seen + len(past) * CLIENTS.sizes)
-    assert run(able, checkpoint=tmp_path).result == [20, 36, 24]
+        run(dataclasses.replace(COUNTER, settings={}), checkpoint=tmp_path)
 
 
 def test_one_that_follows_sees_the_rounds_that_a_policy_skips():
@@ -82,3 +82,31 @@ def test_bad_valuations():
     for name, options, message in [("dou", {}, "must be one of"), ("solo", {"tau": 1}, "'tau'")]:
         with pytest.raises(fv.InputError, match=message):
             fv.valued_by(name, FED, VALIDATION, **options)
+
+
+def test_tmr_by_name_decays_with_the_round():
+    fed, clients = fv.fedavg(linear, learning_rate=0.1), federation([5, 9, 6])
+    found = {}
+    for name, options in {"exact": {}, "tmr": {"decay": 0.5, "round_tolerance": 0}}.items():
+        value = fv.valued_by(name, fed, VALIDATION, fv.negative_loss, **options)
+        run = fv.simulate(fed, model(), clients, KEY, rounds=3, value=value)
+        found[name] = np.array([entry.estimates["value"].values for entry in run.history])
+    close(found["tmr"], found["exact"] * [[1], [0.5], [0.25]])
+
+
+def test_a_flag_s_default_is_its_function_s():
+    for method in METHODS.values():
+        own = inspect.signature(method.fn).parameters
+        for name, default in method.arguments().items():
+            # A self-check changes no value, and the function spends nothing on one unasked.
+            assert default == own[name].default or name == "check", (method.name, name)
+
+
+def test_clients_cannot_join_a_state_that_has_no_room_for_them():
+    def joined(init):
+        valuation = fv.Valuation(init, lambda state, round, key: (state, None))
+        return Tracker.start(valuation, None, fv.Ledger.start("ab")).enrolled("c", None)
+
+    assert joined(lambda params, ids: np.zeros(())).ledger.ids == tuple("abc")
+    with pytest.raises(fv.InputError, match="no enrol"):
+        joined(lambda params, ids: np.zeros(len(ids)))

@@ -56,7 +56,12 @@ def one_round(
 ) -> Valuation:
     """OR, whose result is one `Estimate` for everybody. `moving` leaves out the frozen leaves."""
 
+    def init(params: PyTree, ids: Any) -> SummedUpdates:
+        check_exact(len(ids))
+        return SummedUpdates.start(params, len(ids), moving(params))
+
     def enrol(summed: SummedUpdates, ids: Any) -> SummedUpdates:
+        check_exact(len(ids))
         stacks = summed.updates, summed.sizes
         padded = jax.tree.map(lambda leaf: trees.pad_rows(leaf, len(ids)), stacks)
         return SummedUpdates(summed.params, *padded)
@@ -70,7 +75,7 @@ def one_round(
         return exact_shapley(game(whole))
 
     return Valuation(
-        lambda params, ids: SummedUpdates.start(params, len(ids), moving(params)),
+        init,
         lambda summed, round, key: (summed.add(round), None),
         finalize,
         enrol=enrol,
