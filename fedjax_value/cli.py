@@ -46,7 +46,6 @@ def launch(
     prog: str | None = None,
 ) -> None:
     """Parse the flags and run a command. Bad input ends in one line and a non-zero exit."""
-    collector.skip_at_exit()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A client's name need not suit its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

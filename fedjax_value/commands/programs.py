@@ -21,9 +21,12 @@ def kept() -> Iterator[None]:
         yield
         return
     folder = platformdirs.user_cache_path("fedjax-value", appauthor=False) / "programs"
-    _empty_if_full(folder)
+    try:
+        _prepare(folder)
+    except OSError:  # Without a folder that is the user's alone, nothing is kept.
+        folder = None
     wanted = {
-        "jax_compilation_cache_dir": str(folder),
+        "jax_compilation_cache_dir": folder and str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     before = {name: settings[name] for name in wanted}
@@ -43,8 +46,10 @@ def _configure(settings: dict[str, object]) -> None:
     reset_cache()
 
 
-def _empty_if_full(folder: Path) -> None:
-    """JAX's own eviction reads the whole folder at each write, and stops working after a kill."""
-    with contextlib.suppress(OSError):
-        if sum(entry.stat().st_size for entry in folder.iterdir()) > _MOST_BYTES:
-            shutil.rmtree(folder)
+def _prepare(folder: Path) -> None:
+    """Make the folder private, since a program holds the arrays that its model closes over."""
+    # JAX's own eviction reads the whole folder at each write, and stops working after a kill.
+    if sum(entry.stat().st_size for entry in folder.glob("*")) > _MOST_BYTES:
+        shutil.rmtree(folder)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)

@@ -1,9 +1,8 @@
 """Keep Python's garbage collector off the many lasting objects that imports make.
 
-Left alone, it adds half a second to importing JAX, Flax and pandas, and a second to the exit.
+Left alone, it adds half a second to importing JAX, Flax and pandas.
 """
 
-import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -19,9 +18,3 @@ def paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def skip_at_exit() -> None:
-    """For a command: leave what is still alive at the end to the operating system."""
-    atexit.unregister(gc.freeze)
-    atexit.register(gc.freeze)

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -48,3 +50,12 @@ def test_jax_s_own_switch_turns_it_off(folder):
     finally:
         programs._configure({"jax_enable_compilation_cache": True})
     assert not folder.exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="It reads POSIX permissions")
+@pytest.mark.parametrize("was_there", [False, True])
+def test_only_its_owner_can_read_it(folder, was_there):
+    if was_there:
+        folder.mkdir(0o755)
+    run()
+    assert folder.stat().st_mode & 0o777 == 0o700 and any(folder.iterdir())
