@@ -84,7 +84,7 @@ def main(given: Detection) -> None:
     @functools.lru_cache(1)
     def measure(**setting: Any) -> Any:
         fed, f, scenario, bad, rare = federation(options, dataset, **setting)
-        value = methods.together(["alignment", *RIVALS], methods.Settings(), f.game)
+        value = methods.together(["alignment", *RIVALS], methods.Settings(tau=0.3), f.game)
         hooks = {"rounds": options.rounds, "corrupt": scenario.corrupt, "value": value}
         run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=shelf.checkpoint, **hooks)
         screen = fv.Screen.start(len(bad), dataset.num_classes)

@@ -55,8 +55,7 @@ def test_it_is_whole_run_shapley_of_separate_federations(result, capsys, compila
 
 
 def test_with_every_coalition_it_is_retraining():
-    start = fv.negative_loss(linear(model(), VALIDATION[0]), VALIDATION[1])
-    found = value(trainings=8, metric=fv.negative_loss, baseline=start)
+    found = value(trainings=8, metric=fv.negative_loss)
     problem = FED, model(), CLIENTS, VALIDATION, KEY
     close(found.values, fv.retraining_shapley(*problem, rounds=4, metric=fv.negative_loss).values)
 
@@ -130,7 +129,7 @@ def test_the_table_and_the_payouts(result):
 
 
 def test_the_report_and_statements_that_tell_nothing_of_the_others(result, tmp_path):
-    page = result.report(tmp_path, budget=987654.32).read_text(encoding="utf-8")
+    page = result.report(tmp_path, budget=987654.32, open_books=True).read_text(encoding="utf-8")
     table = result.table()
     shown = [name.replace("<", "&lt;").replace(">", "&gt;") for name in NAMES]
     order = [shown[place] for place in np.argsort(table["rank"])]
@@ -154,6 +153,22 @@ def test_the_report_and_statements_that_tell_nothing_of_the_others(result, tmp_p
         result.report(tmp_path)
     dataclasses.replace(result, ids=tuple("abcd")).report(tmp_path, overwrite=True)
     assert not (tmp_path / "payouts.csv").exists() and not statements[0].exists()
+
+
+def test_with_closed_books_a_statement_gives_away_neither_the_budget_nor_a_file(result, tmp_path):
+    about = dataclasses.replace(result.about, failed_checks=("Lakeside.xls is left out",))
+    lone = dataclasses.replace(result.estimate, values=np.array([0.31416, -0.5, -0.6, -0.7]))
+    page = dataclasses.replace(result, about=about).report(tmp_path / "usual", 1000)
+    assert "Lakeside" in page.read_text(encoding="utf-8")
+    for path, value in zip(sorted(page.parent.glob("statements/*")), result.values, strict=True):
+        body = path.read_text(encoding="utf-8").partition("<body>")[2].partition("<h2>")[0]
+        assert "Lakeside" not in body and "further warnings" in body
+        assert f">{value:.4g}<" not in body and "%" not in body
+    dataclasses.replace(result, estimate=lone).report(tmp_path / "lone", 1000)
+    first = min(tmp_path.glob("lone/statements/*"))
+    assert "upwards" in first.read_text(encoding="utf-8")
+    cli.main(["report", str(tmp_path / "lone"), "--open-books"])
+    assert ">0.3142<" in first.read_text(encoding="utf-8")
 
 
 def test_a_failed_check_heads_the_report_and_the_statements(tmp_path):

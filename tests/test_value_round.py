@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -109,11 +108,14 @@ def test_excluded_clients_are_named_and_the_report_can_be_rebuilt(tmp_path):
         result = values(params, updates, sizes, method="duo", tau=0.5)
     assert [str(w.message)[7:15] for w in said] == ["'site 1'", "'site 2'"]
     close(result.values, fv.duo_shapley(round_game(params, updates, sizes), tau=0.5).values)
-    page = result.report(tmp_path, budget=10).read_text(encoding="utf-8")
+    page = result.report(tmp_path).read_text(encoding="utf-8")
     assert (
         "update do in its round" in page and "no basis for pay" in page and "by duo" in repr(result)
     )
-    close(pd.read_csv(tmp_path / "payouts.csv")["amount"], result.payouts(10))
+    for pay in (result.payouts, lambda budget: result.report(tmp_path / "paid", budget)):
+        with pytest.raises(fv.InputError, match="whole-run"):
+            pay(10)
+    assert not (tmp_path / "paid").exists()
     cli.main(["report", str(tmp_path)])
     assert (tmp_path / "report.html").read_text(encoding="utf-8") == page
 

@@ -31,7 +31,7 @@ class Kills:
     kills: int = 20
     """How many runs are stopped, once each. The commands and the signals take turns."""
     commands: tuple[str, ...] = ("value", "duo", "score")
-    flags: str = "--users 8 --noisy-users 2 --rounds 20 --budget 100"
+    flags: str = "--users 8 --noisy-users 2 --rounds 20"
     """For duo."""
     from_start: bool = False
     """Stop during start-up too, which is most of a run. Otherwise, only once it has its folder."""
@@ -79,7 +79,7 @@ def saved_rounds(scratch: Path) -> str:
         for client, model in enumerate(models):
             np.savez(folder / f"{client}.npz", w=model)
         weights = models.mean(0)
-    return "--model own:apply --validation val.npz --sizes sizes.csv --rounds rounds --budget 100"
+    return "--model own:apply --validation val.npz --sizes sizes.csv --rounds rounds"
 
 
 def stopped(job: Job, how: signal.Signals, length: float, rng: random.Random) -> Path:

@@ -14,7 +14,7 @@ import pandas as pd
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.storage import difference, read_json, write_json
 from fedjax_value.data.sources import Dataset
-from fedjax_value.results import folder, lock
+from fedjax_value.results import files, folder
 from fedjax_value.training.checkpoint import Checkpoint
 
 Record = dict[str, Any]
@@ -31,13 +31,13 @@ class Shelf:
         self.path: Path = options.out or Path("runs") / f"{command}-{_digest(shared)[:8]}"
         if not self.path.is_file():  # Which is refused below.
             held = contextlib.ExitStack()
-            held.enter_context(lock.owning(self.path))
+            held.enter_context(files.owning(self.path))
             weakref.finalize(self, held.close)
-        earlier = folder.read(self.path)
+        earlier = files.read(self.path)
         if options.overwrite or earlier is None or earlier["command"] != command:
             folder.check_free(self.path, options.overwrite)
-            folder.clear(self.path)
-            folder.discard(self.path / folder.UNFINISHED)
+            files.clear(self.path)
+            files.discard(self.path / files.UNFINISHED)
             earlier = {}
         elif found := difference(folder.identity(earlier, grid), shared):
             raise InputError(
@@ -46,7 +46,7 @@ class Shelf:
         self.checkpoint = Checkpoint(
             self.path, every=options.save_every, at_end=False, same_start=False
         )
-        (self.path / folder.FINISHED).mkdir(parents=True, exist_ok=True)
+        (self.path / files.FINISHED).mkdir(parents=True, exist_ok=True)
         self.record = record | {"files": earlier.get("files", [])}
         write_json(self.path / "run.json", self.record)
 
@@ -61,16 +61,16 @@ class Shelf:
         """
         path, outer = self._file(settings, kind), self.checkpoint
         if not path.exists():
-            store = self.path / folder.UNFINISHED / path.stem
+            store = self.path / files.UNFINISHED / path.stem
             self.checkpoint = dataclasses.replace(outer, path=store)
             write_json(path, {"settings": settings, "results": work(**settings)})
             self.checkpoint = outer
-            folder.discard(store)
+            files.discard(store)
         return read_json(path)["results"]
 
     def tables(self, kind: str = "run") -> tuple[pd.DataFrame, pd.DataFrame]:
         """A row for each finished run, of this start or an earlier one; and one for each round."""
-        records = [read_json(path) for path in (self.path / folder.FINISHED).glob(f"{kind}-*.json")]
+        records = [read_json(path) for path in (self.path / files.FINISHED).glob(f"{kind}-*.json")]
         runs, rounds, order = [], [], list(records[0]["settings"])
         for record in records:
             settings, results = record["settings"], record["results"]
@@ -84,12 +84,14 @@ class Shelf:
 
     def file(self, name: str) -> Path:
         """Where to write a table or a plot. It is listed in `run.json`, as the study's own."""
+        if (self.path / name).exists() and name not in self.record["files"]:
+            raise InputError(f"{self.path / name} is not the study's: move it, and run this again")
         self.record["files"] = sorted({*self.record["files"], name})
         write_json(self.path / "run.json", self.record)
         return self.path / name
 
     def _file(self, settings: Record, kind: str) -> Path:
-        return self.path / folder.FINISHED / f"{kind}-{_digest(settings)}.json"
+        return self.path / files.FINISHED / f"{kind}-{_digest(settings)}.json"
 
 
 def _digest(record: Record) -> str:

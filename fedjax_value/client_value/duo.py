@@ -20,13 +20,8 @@ _ABOUT = (
     "do not add up to the model's gain, and all can be negative although the model improved."
 )
 _ALONE, _WITHOUT = "with each client's update alone", "with everybody's update but each client's"
-_TAU = Option(
-    "tau",
-    float,
-    0.3,
-    "the cosine at which an update counts as fully aligned. In Python the default is 1.",
-    check_positive,
-)
+TAU = 1.0
+_TAU = Option("tau", float, TAU, "the cosine at which an update is fully aligned.", check_positive)
 _ALPHA = Option(
     "alpha",
     float | None,
@@ -55,7 +50,7 @@ def leave_one_out(game: BaseGame) -> Estimate:
     cheap=True,
     options=(_TAU, _ALPHA),
 )
-def duo_shapley(game: BaseGame, *, tau: Any = 1.0, alpha: Any = None) -> Estimate:
+def duo_shapley(game: BaseGame, *, tau: Any = TAU, alpha: Any = None) -> Estimate:
     """DuoShapley: α·Solo + (1 − α)·LOO, from 2n + 2 evaluations.
 
     α is the clients' mean of clip(cos(Δ_i, Δ)/τ, 0, 1), so agreeing updates favour Solo. The
@@ -63,8 +58,7 @@ def duo_shapley(game: BaseGame, *, tau: Any = 1.0, alpha: Any = None) -> Estimat
 
     Args:
         game: A `RoundGame` or an `OutputGame`; any game if `alpha` is given.
-        tau: The cosine at which a client counts as fully aligned. The commands' `--tau`
-            defaults to 0.3 instead.
+        tau: The cosine at which a client counts as fully aligned.
         alpha: A fixed α from 0 to 1, in place of the adaptive one.
 
     Returns:

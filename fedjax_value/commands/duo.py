@@ -33,8 +33,8 @@ from fedjax_value.valuation.ledger import Ledger
 from fedjax_value.valuation.methods import METHODS, answering
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"model": "mlp", "gamma": 0.5},
-    "paper": {"model": "cnn", "gamma": 0.1, "data": "fashion_mnist"},
+    "quick": {"model": "mlp", "gamma": 0.5, "tau": 0.3},
+    "paper": {"model": "cnn", "gamma": 0.1, "tau": 0.3, "data": "fashion_mnist"},
 }
 
 _METHOD_HELP = (
@@ -61,6 +61,9 @@ class Duo(
     """mlp (quick), cnn (paper), narrow-mlp or small-cnn."""
     gamma: float | None = None
     """The Dirichlet concentration of the split: 0.5 (quick), 0.1 (paper). Lower is more skewed."""
+    tau: float | None = None
+    """duo: the cosine at which an update counts as fully aligned. Both presets set 0.3, as the
+    paper does for 50 users. Everywhere else the default is 1."""
     sigma: float = 0.1
     """The standard deviation of a noisy user's update."""
     method: Annotated[tuple[str, ...], tyro.conf.arg(help=_METHOD_HELP)] = ("duo",)
@@ -80,6 +83,8 @@ def main(given: Duo) -> None:
     dataset = options.dataset()
     natural = natural_users(dataset, options.users)
     options = _counted(options, natural)
+    unset = ["retrain_from_start", *options.unset_budget(options.method[0])]
+    options = folder.as_started("duo", options, dataset, unset)
     flags = "users", "noisy_users", "gamma", "sigma", "seed"
     setting = {name: getattr(options, name) for name in flags}
     setting |= _scoring(options, len(dataset.y_test))
@@ -91,6 +96,8 @@ def main(given: Duo) -> None:
         f"{options.users} {'own' if natural else 'honest'} and {options.noisy_users} noisy users, "
         f"model {options.model}, {split}, sigma {options.sigma:g}, seed {options.seed}"
     )
+    if "duo" in options.method and given.tau is None and options.alpha is None:
+        console.say(f"The {options.preset} preset sets Duo's tau to {options.tau:g}")
     # Nobody knows whether a real client is honest.
     noisy = [1 if flag else None if natural else 0 for flag in users.noisy]
     with folder.resumable("duo", options, dataset) as (out, figures, checkpoint):
@@ -104,7 +111,8 @@ def main(given: Duo) -> None:
             about = dataclasses.replace(result.about, class_names=about.class_names)
             retraining.report(result, out)
         about.write(out)
-        options.pay(run.ledgers[options.method[0]], out)
+        first = run.ledgers[options.method[0]]
+        options.pay(options.method[0], first.ids, first.total, out)
         if len(values) > 1:
             _compare(run, values, seconds, dataset.name, out)
 

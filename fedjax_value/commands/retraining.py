@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import tyro
+
 from fedjax_value.api import value_clients
 from fedjax_value.client_value.whole_run import retraining_shapley
 from fedjax_value.client_value.whole_run.study import check_study
@@ -31,8 +33,10 @@ class Retraining:
     """whole-run: train each coalition with so many seeds, at so many times the cost. With more
     than one, the errors cover training's randomness."""
     baseline: float | None = None
-    """whole-run: the score with nobody's data. The default is the best constant guess's, or the
-    first model's if that is better."""
+    """whole-run, retrain: the score with nobody's data. The default is the best constant guess's,
+    or the first model's if that is better."""
+    retrain_from_start: tyro.conf.Suppress[bool | None] = None
+    """Set by `migrations`, for a stored run in which the first model was retrain's baseline."""
 
     def check_retraining(self, num_clients: int) -> None:
         """Raise for a flag that is out of range, or for too many clients."""
@@ -55,11 +59,15 @@ def add_values(
         began, where = time.perf_counter(), checkpoint.within(name)
         with console.brief_warnings():
             if name == "retrain":
+                baseline = options.baseline
+                if options.retrain_from_start:
+                    baseline = f.about(f.params).baseline
                 total = options.rounds * 2 ** (len(f.clients) - 1)
                 with console.progress_bar("round", total) as advance:
                     estimate = retraining_shapley(
                         *problem,
                         **shared,
+                        baseline=baseline,
                         checkpoint=where,
                         on_progress=lambda done: advance("training coalitions", done + 1e-6),
                     )
@@ -73,9 +81,9 @@ def add_values(
                     trained=run.params,
                     checkpoint=where,
                 )
-                estimate = dataclasses.replace(result.estimate, info={})
+                estimate = result.estimate
         seconds[name] = time.perf_counter() - began
-        run = closed(run, {name: estimate})
+        run = closed(run, {name: dataclasses.replace(estimate, info={})})
     return run, result
 
 

@@ -55,10 +55,10 @@ def main(given: Ripple) -> None:
     dataset = flipped.load(options)
     if given.partition in (None, "natural") and (users := natural_users(dataset, given.users)):
         options = dataclasses.replace(options, users=users, partition="natural")
-    # A run from a release that flipped everybody's labels goes on as it began.
-    begun = options.resume and folder.was_started("ripple", options, dataset)
-    if given.flip is None and dataset.owners is not None and not begun:
+    if given.flip is None and dataset.owners is not None:
         options = dataclasses.replace(options, flip=0.0)
+    unset = ["flip"] * (given.flip is None) + options.unset_budget("ripple")
+    options = folder.as_started("ripple", options, dataset, unset)
     fed, federation, corrupted = flipped.build(options, dataset, options.seed, **scoring)
     console.say(federation.describe())
     if (options.validation_rows or 0) > (rows := len(federation.validation[1])):
@@ -150,7 +150,7 @@ def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Pa
     plots.partition(f.class_counts(), f.dataset.class_names, out / "partition.png", title, names)
     console.show_best_and_worst(values, "Best and worst clients", each=3)
     if not found.diverged:
-        options.pay(ledger, out)
+        options.pay("ripple", ledger.ids, ledger.total, out)
     elif options.budget:
         console.say("warning: nobody is paid, since training diverged", error=True)
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import tyro
 
+from fedjax_value.client_value.duo import TAU
 from fedjax_value.commands import console, hugging_face, methods, own_code, programs, round_files
 from fedjax_value.commands.budget import Budget
 from fedjax_value.commands.options import Output, Resuming, check_beta, check_seed
@@ -83,6 +84,8 @@ class Score(Budget, methods.Settings, Resuming, Output):
     loss: str | None = None
     """For path, first-order, fitted and alignment: cross-entropy, squared-error or
     MODULE:FUNCTION. The default follows the metric."""
+    tau: float | None = None
+    """duo: the cosine at which an update counts as fully aligned: 1."""
     beta: float = 0.8
     """The weight of the past in the moving average over several rounds."""
     seed: int = 0
@@ -94,7 +97,8 @@ def main(given: Score) -> None:
     """Value each round, and write the folder."""
     method = named("--method", (given.method or "auto").lower(), "update", "updates")
     metric = given.metric if ":" in given.metric else given.metric.lower()
-    options = dataclasses.replace(given, method=method.name, metric=metric)
+    tau = TAU if given.tau is None else given.tau
+    options = dataclasses.replace(given, method=method.name, metric=metric, tau=tau)
     scoring = {"metric": own_code.chosen("--metric", metric, METRICS)}
     if options.loss:
         if "loss" not in inspect.signature(method.fn).parameters:
@@ -118,10 +122,8 @@ def main(given: Score) -> None:
     model, validation = _problem(options, rounds[0].start)
     source = round_files.describe(options.rounds or options.clients, rounds, options.validation)
     source.code = _signatures(options, _start(options, model, validation[0], rounds[0]), validation)
-    # A run from a release whose default was the surrogate goes on with that.
-    earlier = dataclasses.replace(options, method="surrogate")
-    if not given.method and options.resume and folder.was_started("score", earlier, source):
-        options = earlier
+    unset = [flag for flag in ("method", "tau") if getattr(given, flag) is None]
+    options = folder.as_started("score", options, source, unset + options.unset_budget(method.name))
 
     with folder.resumable("score", options, source) as (out, figures, checkpoint):
         # A single round has no past to average with.
@@ -136,7 +138,7 @@ def main(given: Score) -> None:
         console.show_best_and_worst(values, f"Best and worst clients, by {options.method}")
         before, after = history[0].notes["metric_before"], history[-1].notes["metric_after"]
         console.say(f"Validation {options.metric}: from {before:.4g} to {after:.4g}")
-        options.pay(ledger, out)
+        options.pay(method.name, ledger.ids, ledger.total, out)
         doubts = (*_overflows(history, rounds, blank), *_unexplained(history))
         for doubt in doubts:
             console.say(f"warning: {doubt}", error=True)

@@ -210,5 +210,5 @@ def _write(options: Value, result: ClientValues, name: str, out: Path, **facts: 
         paid["payout"] = result.payouts(options.budget).map("{:,.2f}".format).set_axis(table.index)
     console.show_best_and_worst(table, "What each client's data was worth", each=15, **paid)
     retraining.conclude(result)
-    options.pay_by(result.ids, result.values, out)
+    options.pay("whole-run", result.ids, result.values, out)
     return {"baseline": result.about.baseline, "joint": result.about.joint}

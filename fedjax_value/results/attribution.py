@@ -107,16 +107,11 @@ class Attribution:
         The page shows the top samples of each group: as pictures if they are images, and in words
         if there is `text`. `name` says what the data are.
         """
-        from fedjax_value.results import attribution_files, lock, report
+        from fedjax_value.results import attribution_files, report
         from fedjax_value.results import folder as run_folder
 
         out, record = Path(folder), run_folder.new_record("samples", self.settings, name, None)
-        held = [file for file in attribution_files.FILES if (out / file).exists()]
-        if held and not overwrite:
-            raise InputError(
-                f"{out} already holds {held[0]}; choose another or pass overwrite=True"
-            )
-        with lock.owning(out), run_folder.staged(out, record, overwrite) as (scratch, _):
+        with run_folder.writing(out, record, overwrite) as (scratch, _):
             attribution_files.write(self, scratch, class_names, text)
             report.write(scratch, as_json(record))
         return out / "report.html"

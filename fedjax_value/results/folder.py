@@ -1,4 +1,4 @@
-"""A run's folder, and its `run.json`."""
+"""A run's folder and its `run.json`: starting a run, resuming it, and ending it."""
 
 import contextlib
 import dataclasses
@@ -10,21 +10,18 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.core.storage import as_json, check_version, difference, read_json, write_json
+from fedjax_value.core.storage import as_json, difference, write_json
 from fedjax_value.data.tables.reading import Reading
-from fedjax_value.results import lock, report
+from fedjax_value.results import files, migrations, report
+from fedjax_value.results.files import UNFINISHED, discard, has_progress, read
 from fedjax_value.training.checkpoint import Checkpoint
 
-FORMAT_VERSION = 1
-UNFINISHED = "unfinished"
-"""The subfolder with the checkpoints of a run that has not ended."""
-FINISHED = "finished"
-"""The subfolder in which a study keeps its runs."""
+T = TypeVar("T")
 
 SAVED = "Saved. To go on, add:"
 """How the note begins that is put on whatever stopped a run that can be resumed."""
@@ -34,6 +31,9 @@ _AS_FIRST_READ = (
     "now taken for ids"
 )
 _LIBRARIES = ("fedjax-value", "jax", "jaxlib", "flax", "optax", "numpy")
+# They change no value. How a table was read shows in the data's hash.
+_FREE_FLAGS = {"out", "overwrite", "resume", "save_every", "open_books", "data"}
+_FREE_FLAGS |= {field.name for field in dataclasses.fields(Reading)}
 
 
 class Source(Protocol):
@@ -45,35 +45,55 @@ class Source(Protocol):
     def digest(self) -> Any: ...
 
 
+class Finished(Exception):
+    """`--resume` found the run complete."""
+
+
 def check_free(out: Path | None, overwrite: bool) -> None:
     """Refuse, before any work is done, a folder whose files a run could destroy."""
-    if out is not None:
-        lock.check_unowned(out)
     if out is None or not out.exists():
         return
     if not out.is_dir():
         raise InputError(f"--out {out} is a file, not a folder")
-    if overwrite:
-        read(out)  # `clear` needs its list of files, and would fail only after the run.
-    held = [path for path in out.iterdir() if path.suffix in (".csv", ".png", ".json")]
+    files.check_unowned(out)
+    files.check_own(out)
+    held = [path for path in out.glob("*") if path.suffix in (".csv", ".png", ".json")]
     if held and not overwrite:
         what = "a run" if out / "run.json" in held else min(held).name
         raise InputError(f"--out {out} already holds {what}; choose another or pass --overwrite")
-    if not overwrite and _started(out) and _has_progress(out / UNFINISHED):
+    if not overwrite and _unfinished(out):
         raise InputError(f"--out {out} holds an unfinished run; pass --resume or --overwrite")
 
 
 def check_out(options: Any) -> None:
     """`check_free` for a command's flags. With `--resume`, a run that is there is welcome."""
-    out = options.out
-    if not (out and getattr(options, "resume", False) and (_started(out) or read(out))):
-        check_free(out, options.overwrite)
+    out, resume = options.out, getattr(options, "resume", False)
+    begun = resume and out and (read(out / UNFINISHED) or read(out))
+    check_free(out, options.overwrite or bool(begun))
+
+
+def resumed(options: Any) -> list[dict[str, Any]]:
+    """The records of the runs that `--resume` might go on with, the newest first."""
+    if not getattr(options, "resume", False):
+        return []
+    if options.out:
+        found = [_unfinished(options.out) or (not options.overwrite and read(options.out))]
     else:
-        lock.check_unowned(out)
+        found = [_unfinished(out) for out in sorted(Path("runs").glob("*"), reverse=True)]
+    return [record for record in found if record]
 
 
-class Finished(Exception):
-    """`--resume` found the run complete."""
+def as_started(command: str, options: T, dataset: Source, unset: Collection[str]) -> T:
+    """The flags, with those that were `unset` taken from the run that is being resumed.
+
+    So a run ends under the settings that it stored, even if a default has changed since.
+    """
+    record = describe(command, options, dataset)
+    for earlier in map(migrations.run_record, resumed(options)):
+        if not _changes(earlier, record, options, unset):
+            stored = {flag: earlier["config"][flag] for flag in unset if flag in earlier["config"]}
+            return dataclasses.replace(options, **stored)  # pyright: ignore[reportArgumentType]
+    return options
 
 
 @contextlib.contextmanager
@@ -84,7 +104,7 @@ def resumable(
     record = describe(command, options, dataset)
     out = _choose(options.out or (_latest(record, options) if options.resume else None), command)
     store = out / UNFINISHED
-    with lock.owning(out):
+    with files.owning(out):
         options = _reopened(out, record, options)
         write_json(store / "run.json", describe(command, options, dataset))
         # The flags, which `_reopened` compared, fix the first model.
@@ -95,8 +115,7 @@ def resumable(
                 if page:
                     report.write(scratch, as_json(record))
         except BaseException as error:
-            # A scratch folder is left only if the results were already being moved into place.
-            if _has_progress(store) or any(out.glob(".partial-*")):
+            if has_progress(store) or files.is_moving(out):
                 error.add_note(f"{SAVED} --resume --out {out}")
             else:
                 discard(store)
@@ -104,113 +123,26 @@ def resumable(
         discard(store)
 
 
-def _reopened(out: Path, record: dict[str, Any], options: Any) -> Any:
-    """The flags for a run in `out`, whose store then holds that run's progress or nothing."""
-    store, started = out / UNFINISHED, _started(out) if options.resume else {}
-    replacing = options.overwrite or (bool(started) and started["config"]["overwrite"])
-    done = read(out) if options.resume and not replacing else None
-    saved = started if _has_progress(store) else None
-    if (earlier := done or saved) and (found := _changes(earlier, record, options)):
-        older = "duplicates" in record["config"].keys() - earlier["config"] and "SHA-256" in found
-        raise InputError(f"cannot resume {out}: it was run with {found}{_AS_FIRST_READ * older}")
-    if done or not saved:
-        discard(store)
-    for stale in out.glob(".partial-*") if options.resume else ():
-        shutil.rmtree(stale)
-    if done:
-        raise Finished(f"The run in {out} has already finished")
-    store.mkdir(exist_ok=True)
-    return dataclasses.replace(options, overwrite=replacing, out=out)
-
-
-def _has_progress(store: Path) -> bool:
-    """Whether some stage has saved a round or a training."""
-    return any(path.name.isdigit() or path.match("training-*.npz") for path in store.rglob("*"))
-
-
-def was_started(command: str, options: Any, dataset: Source) -> bool:
-    """Whether `--resume` would find a run with just these flags."""
-    record = describe(command, options, dataset)
-    if not (out := options.out or _latest(record, options)):
-        return False
-    earlier = _started(out) or read(out)
-    return bool(earlier) and not _changes(earlier, record, options)
-
-
-def discard(store: Path) -> None:
-    """The record goes first, so that a half-deleted checkpoint is never resumed."""
-    (store / "run.json").unlink(missing_ok=True)
-    shutil.rmtree(store, ignore_errors=True)
-
-
-def _latest(record: dict[str, Any], options: Any) -> Path | None:
-    """The newest unfinished run under `runs/` that is like this one."""
-    for out in sorted(Path("runs").glob(f"{record['command']}-*"), reverse=True):
-        if (started := _started(out)) and not _changes(started, record, options):
-            return out
-    return None
-
-
-def _changes(earlier: dict[str, Any], record: dict[str, Any], options: Any) -> str:
-    """How a run differs from an earlier one, which had the default for any flag that it lacks."""
-    fields = (
-        field for field in dataclasses.fields(options) if field.default is not dataclasses.MISSING
-    )
-    config = as_json({field.name: field.default for field in fields}) | earlier["config"]
-    return difference(identity(earlier | {"config": config}), identity(record))
-
-
-def _started(out: Path) -> dict[str, Any]:
-    return read(out / UNFINISHED) or {}
-
-
-def _choose(out: Path | None, name: str) -> Path:
-    """Create `out`, or by default a new folder under `runs/`."""
-    if out is None:
-        Path("runs").mkdir(exist_ok=True)
-        prefix = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}-"
-        out = Path(os.path.relpath(tempfile.mkdtemp(prefix=prefix, dir="runs")))
-        shutil.copymode("runs", out)
-    out.mkdir(parents=True, exist_ok=True)
-    return out
-
-
 @contextlib.contextmanager
 def results(command: str, options: Any, dataset: Source) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """`staged` for a command's flags."""
+    """`files.staged` for a command's flags."""
     out = _choose(options.out, command)
-    record = describe(command, options, dataset)
-    with lock.owning(out), staged(out, record, options.overwrite) as parts:
+    with writing(out, describe(command, options, dataset), options.overwrite) as parts:
         yield parts
     print(f"Results: {out}")
 
 
 @contextlib.contextmanager
-def staged(
+def writing(
     out: Path, record: dict[str, Any], overwrite: bool
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A scratch folder for a run's files, and a dict for its headline figures.
-
-    If the block succeeds, the files move into `out` beside `run.json`. A run that fails thus
-    leaves an earlier one whole. The caller owns the folder.
-    """
-    figures: dict[str, Any] = {}
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
-    try:
-        yield scratch, figures
-    except BaseException:
-        shutil.rmtree(scratch)
-        raise
-    names = sorted(path.name for path in scratch.iterdir())
-    figures = {name: None if value != value else value for name, value in figures.items()}
-    write_json(scratch / "run.json", record | {"results": figures, "files": names})
-    if (out / "run.json").exists() and not overwrite:
-        raise InputError(f"another run finished in {out} meanwhile; this one is in {scratch}")
-    clear(out)
-    for path in sorted(scratch.rglob("*"), key=lambda path: (path.name == "run.json", path)):
-        target = out / path.relative_to(scratch)
-        target.mkdir(exist_ok=True) if path.is_dir() else path.replace(target)
-    shutil.rmtree(scratch)
+    """Own the folder, and stage a run in it. An earlier one is replaced only with `overwrite`."""
+    with files.owning(out):
+        files.check_own(out)
+        if read(out) and not overwrite:
+            raise InputError(f"{out} already holds a run; choose another or pass overwrite=True")
+        with files.staged(out, record) as parts:
+            yield parts
 
 
 def describe(command: str, options: Any, dataset: Source) -> dict[str, Any]:
@@ -222,7 +154,7 @@ def describe(command: str, options: Any, dataset: Source) -> dict[str, Any]:
 def new_record(command: str, config: Any, data: str, sha256: str | None) -> dict[str, Any]:
     """The same from its parts."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": files.FORMAT_VERSION,
         "command": command,
         "config": config,
         "data": {"name": data, "sha256": sha256},
@@ -232,37 +164,10 @@ def new_record(command: str, config: Any, data: str, sha256: str | None) -> dict
 
 def identity(record: dict[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
     """What must be the same for a run to be continued: the data and the flags that shape it."""
-    # How a table was read shows in the data's hash.
-    reading = (field.name for field in dataclasses.fields(Reading))
-    free = {"out", "overwrite", "resume", "save_every", "data", *reading, *ignored}
-    flags = {name: value for name, value in record["config"].items() if name not in free}
+    flags = {k: v for k, v in record["config"].items() if k not in {*_FREE_FLAGS, *ignored}}
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
     inputs = {"data of SHA-256": record["data"]["sha256"], **record.get("code", {})}
     return {"the command": record["command"]} | named | inputs
-
-
-def read(out: Path) -> dict[str, Any] | None:
-    """The folder's `run.json`, if it has one."""
-    if not (path := out / "run.json").is_file():
-        return None
-    check_version(path, record := read_json(path), FORMAT_VERSION)
-    return record
-
-
-def clear(out: Path) -> None:
-    """Delete the files that the folder's `run.json` lists, and a study's runs. Others stay."""
-    if (out / "run.json").is_file():
-        listed = read_json(out / "run.json").get("files", [])
-        for path in out.iterdir():
-            if path.name in listed and path.name == report.STATEMENTS:
-                for page in path.glob("[0-9][0-9][0-9]-*.html"):
-                    page.unlink()
-                with contextlib.suppress(OSError):  # It stays if it holds anything else.
-                    path.rmdir()
-            elif path.name in listed:
-                path.unlink()
-        for path in (out / FINISHED).glob("*-????????????????.json"):
-            path.unlink()
 
 
 def environment() -> dict[str, Any]:
@@ -272,3 +177,60 @@ def environment() -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
     }
+
+
+def _reopened(out: Path, record: dict[str, Any], options: Any) -> Any:
+    """The flags for a run in `out`, whose store then holds that run's progress or nothing."""
+    store = out / UNFINISHED
+    started = read(store) if options.resume else None
+    replacing = options.overwrite or (started is not None and started["config"]["overwrite"])
+    done = read(out) if options.resume and not replacing else None
+    saved = started if has_progress(store) else None
+    if (earlier := done or saved) and (found := _changes(earlier, record, options)):
+        older = "duplicates" in record["config"].keys() - earlier["config"] and "SHA-256" in found
+        raise InputError(f"cannot resume {out}: it was run with {found}{_AS_FIRST_READ * older}")
+    if done or not saved:
+        discard(store)
+    if done:
+        raise Finished(f"The run in {out} has already finished")
+    store.mkdir(exist_ok=True)
+    return dataclasses.replace(options, overwrite=replacing, out=out)
+
+
+def _unfinished(out: Path) -> dict[str, Any] | None:
+    """The record of a run that has saved something, and has not ended."""
+    return read(out / UNFINISHED) if has_progress(out / UNFINISHED) else None
+
+
+def _latest(record: dict[str, Any], options: Any) -> Path | None:
+    """The newest unfinished run under `runs/` that is like this one."""
+    for out in sorted(Path("runs").glob(f"{record['command']}-*"), reverse=True):
+        if (started := read(out / UNFINISHED)) and not _changes(started, record, options):
+            return out
+    return None
+
+
+def _changes(
+    earlier: dict[str, Any], record: dict[str, Any], options: Any, ignored: Collection[str] = ()
+) -> str:
+    """How a run differs from an earlier one, which had the default for any flag that it lacks."""
+    fields = (
+        field for field in dataclasses.fields(options) if field.default is not dataclasses.MISSING
+    )
+    earlier = migrations.run_record(earlier)
+    config = as_json({field.name: field.default for field in fields}) | earlier["config"]
+    return difference(identity(earlier | {"config": config}), identity(record, ignored))
+
+
+def _choose(out: Path | None, name: str) -> Path:
+    """Create `out`, or by default a new folder under `runs/`."""
+    if out is None:
+        for killed in {scratch.parent for scratch in Path("runs").glob(f"{name}-*/.partial-*")}:
+            with contextlib.suppress(InputError, OSError), files.owning(killed):
+                pass  # Its owner clears a folder's scratch.
+        Path("runs").mkdir(exist_ok=True)
+        prefix = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}-"
+        out = Path(os.path.relpath(tempfile.mkdtemp(prefix=prefix, dir="runs")))
+        shutil.copymode("runs", out)
+    out.mkdir(parents=True, exist_ok=True)
+    return out

@@ -21,18 +21,16 @@ from fedjax_value.data.tables import duplicates
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.results import plots, scores, tables
 from fedjax_value.results.about import About
+from fedjax_value.results.files import STATEMENTS
 from fedjax_value.sample_value.divergence import DIVERGED
 from fedjax_value.valuation.methods import METHODS, QUESTIONS, Method
-
-STATEMENTS = "statements"
-"""The subfolder with a page for each client."""
 
 _PICTURES = ("accuracy", "partition", "images", "samples", "suspects", "detection")
 _ENDS = 10
 _OWN_METHOD = "These values come from a function of the user's own."
 _WHOLE_RUN_COLUMNS = "stderr share share_low share_high best_rank worst_rank alone gain".split()  # noqa: SIM905
 # Flags that change no result.
-_UNLISTED = ("out", "overwrite", "resume", "save_every")
+_UNLISTED = ("out", "overwrite", "resume", "save_every", "open_books")
 _READING = dataclasses.asdict(Reading())
 
 
@@ -89,6 +87,11 @@ def write(run: Path, record: dict[str, Any]) -> Path:
     (path := run / "report.html").write_text(page, encoding="utf-8")
     if method == "whole-run":
         (run / STATEMENTS).mkdir(exist_ok=True)
+        # Any other check may name a member, or its files.
+        checks = [check for check in about.failed_checks if check.startswith(verdicts.OF_ALL)]
+        if len(checks) < len(about.failed_checks):
+            checks.append("the organiser's report has further warnings about the data")
+        facts |= {"checks": checks, "open_books": config.get("open_books", False)}
         for position, client in clients.to_dict("index").items():
             gone = {why: n for (name, why), n in left_out.items() if name == client["client"]}
             page = pages.get_template("statement.html.jinja").render(facts, c=client, gone=gone)

@@ -54,13 +54,8 @@ def ranks(totals: Any, valued: Any) -> np.ndarray:
     return np.argsort(np.argsort(keys, kind="stable")) + 1
 
 
-def payouts(ledger: Ledger, budget: float) -> pd.DataFrame:
-    """What each client's total earns of the budget, in whole cents."""
-    return amounts(ledger.ids, ledger.total, budget)
-
-
 def amounts(ids: Sequence[Id], totals: Any, budget: float) -> pd.DataFrame:
-    """The same for any values."""
+    """What each client's total earns of the budget, in whole cents."""
     cents = payouts_in_cents(totals, budget)
     return pd.DataFrame({"client": ids, "amount": [Decimal(int(c)).scaleb(-2) for c in cents]})
 

@@ -20,12 +20,10 @@ from fedjax_value.policies.payouts import payouts_in_cents, to_cents
 from fedjax_value.results.about import About
 from fedjax_value.training.history import Entry
 from fedjax_value.valuation.ledger import Ledger
+from fedjax_value.valuation.methods import NO_BASIS_FOR_PAY
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_FILES = ("run.json", "about.json", "values.csv", "values.png", "ties.csv", "payouts.csv")
-_FILES += ("history.csv", "rounds.csv", "report.html")
 
 
 @pytree
@@ -74,37 +72,45 @@ class Values:
         return pd.DataFrame(columns, pd.Index(self.ids, name="client"))
 
     def payouts(self, budget: float) -> "pd.Series":
-        """Amounts by id, rounded to whole cents that sum to `budget`, for the positive values."""
+        """Amounts by id, rounded to whole cents that sum to `budget`, for the positive values.
+
+        Only whole-run values can be paid by. For a round's, it raises an `InputError`.
+        """
         import pandas as pd
 
+        if dict(self.settings)["method"] != "whole-run":
+            raise InputError(
+                f"these values cannot share a budget: {NO_BASIS_FOR_PAY}. Use fv.value_clients, "
+                "or fv.payouts(values, budget) if you do mean to pay for this round"
+            )
         amounts = payouts_in_cents(self.values, budget) / 100
         return pd.Series(amounts, pd.Index(self.ids, name="client"), name="amount")
 
     def report(
         self,
         folder: str | os.PathLike,
-        *,
         budget: float | None = None,
+        *,
+        open_books: bool = False,
         name: str = "",
         overwrite: bool = False,
     ) -> Path:
         """Write the tables and `report.html`, whose path it gives; for a whole run, statements too.
 
-        With a `budget`, they have payouts. `name` says what the data are. A folder that holds
-        results is refused, unless `overwrite` is true.
+        With a `budget`, they have `payouts`. A statement then has its member's value and share only
+        with `open_books`, since those give the budget away. `name` says what the data are. A
+        folder that holds a run is refused, unless `overwrite` is true.
         """
         from fedjax_value.results import folder as run_folder
-        from fedjax_value.results import lock, report, tables
+        from fedjax_value.results import report, tables
 
-        out, config = Path(folder), dict(self.settings)
-        config["budget"] = None if budget is None else to_cents(budget) / 100
-        if (held := [file for file in _FILES if (out / file).exists()]) and not overwrite:
-            raise InputError(
-                f"{out} already holds {held[0]}; choose another or pass overwrite=True"
-            )
+        out, config = Path(folder), dict(self.settings) | {"budget": None, "open_books": open_books}
+        if budget is not None:
+            self.payouts(budget)
+            config["budget"] = to_cents(budget) / 100
         command = "value_clients" if config["method"] == "whole-run" else "value_round"
         record = run_folder.new_record(command, config, name, None)
-        with lock.owning(out), run_folder.staged(out, record, overwrite) as (scratch, _):
+        with run_folder.writing(out, record, overwrite) as (scratch, _):
             self._write(name, scratch)
             if budget is not None:
                 tables.write(tables.amounts(self.ids, self.values, budget), scratch / "payouts.csv")

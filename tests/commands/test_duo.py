@@ -74,25 +74,30 @@ def test_every_method_on_one_run():
     assert Path("out/comparison.png").exists() and "alpha" in pd.read_csv("out/rounds.csv")
     exact = pd.read_csv("out/values_exact.csv")["total"]
     # With three clients and one round, all of these see every coalition of the same game.
-    for name in ("surrogate", "mr", "tmr", "or", "retrain"):
+    for name in ("surrogate", "mr", "tmr", "or"):
         np.testing.assert_allclose(pd.read_csv(f"out/values_{name}.csv")["total"], exact, atol=3e-3)
+    retrained, whole = (pd.read_csv(f"out/history_{name}.csv") for name in names[-2:])
+    np.testing.assert_allclose(retrained, whole, atol=1e-6)
+    assert np.ptp(retrained["value"] - exact) < 3e-3 and retrained["stderr"].all()
 
 
 @pytest.mark.parametrize("method", ["surrogate", "loo", "whole-run"])
 def test_payouts_are_whole_cents_of_the_totals_and_all_rank_alike(method, capsys):
-    flags = f"--method {method} --trainings 2 --budget 100.01 --out out"
-    cli.main([*SMALL, *flags.split()])
+    flags = [*SMALL, *f"--method {method} --trainings 2 --out out --budget 100.01".split()]
+    if method != "whole-run":
+        for more in ([], ["--resume"]):
+            with pytest.raises(SystemExit):
+                cli.main(flags + more)
+            assert "put whole-run first" in capsys.readouterr().err and not Path("out").exists()
+    cli.main(flags if method == "whole-run" else flags[:-2])
     shown, page = capsys.readouterr(), Path("out/report.html").read_text(encoding="utf-8")
-    assert ("not on the Shapley scale" in shown.err) == (method == "loo")
-    assert (
-        ("put whole-run first" in shown.err)
-        == ("no basis for pay" in page)
-        == (method != "whole-run")
-    )
+    assert ("no basis for pay" in page) == (method != "whole-run")
     values = pd.read_csv("out/values.csv", dtype={"client": str}).sort_values("rank")
     assert values["total"].is_monotonic_decreasing and "500 rows" in page
     order = re.findall(r"(?m)^ +\d +(\d) +\d+ +(?:yes|no)", shown.out)
     assert order == re.findall('<td class="name">(.*?)</td>', page) == values["client"].tolist()
+    if method != "whole-run":
+        return
     paid = pd.read_csv("out/payouts.csv", dtype=str)
     assert list(paid) == ["client", "amount"] and paid["amount"].str.fullmatch(r"\d+\.\d\d").all()
     cents = paid["amount"].str.replace(".", "").astype(int)

@@ -40,7 +40,7 @@ def table(tmp_path, monkeypatch):
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_files(command, files, monkeypatch, capsys):
-    flags = f"{command} --data own.csv --rounds 3 --budget 5 --resume".split()
+    flags = f"{command} --data own.csv --rounds 3 --resume".split()
     cli.main([*flags, "--out", "whole"])
     tests, accuracy = iter([True, True, False]), Federation.test_accuracy
 
@@ -61,7 +61,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(command, files, monkeypatc
     monkeypatch.setattr(Federation, "test_accuracy", interrupted)
     cli.main(flags)
     assert {path.name for path in out.iterdir()} == {path.name for path in Path("whole").iterdir()}
-    for name in (*files, "payouts"):
+    for name in files:
         assert (out / f"{name}.csv").read_bytes() == Path(f"whole/{name}.csv").read_bytes()
         assert np.unique(tables.read(out / f"{name}.csv")["client"]).tolist() == NAMES
     cli.main([*flags, "--out", str(out)])
@@ -122,8 +122,8 @@ def test_a_full_disk_ends_in_one_line():
     )
     command = [sys.executable, "-B", "-c", code, *DUO.split(), "--save-every", "0"]
     env = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000"}
-    (line,) = subprocess.run(command, capture_output=True, text=True, env=env).stderr.splitlines()
-    assert line.startswith("error: cannot write the checkpoint")
+    said = subprocess.run(command, capture_output=True, text=True, env=env).stderr
+    assert said.startswith("error: cannot write the checkpoint") and said.count("\n") == 1, said
 
 
 @pytest.mark.parametrize("more", ["", "--resume", "--overwrite --data absent.csv"])

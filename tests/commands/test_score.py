@@ -47,12 +47,15 @@ def files(tmp_path, monkeypatch):
 def test_one_round_gives_the_shapley_values_under_the_files_names(capsys):
     np.savez("1/clients/broken.npz", **PARAMS | {"b": PARAMS["b"] * np.nan}, steps=np.array(1))
     Path("sizes.csv").write_text(Path("sizes.csv").read_text() + "\n5;broken\n")
-    cli.main([*ONE.split(), "--budget", "10"])
+    with pytest.raises(SystemExit):
+        cli.main([*ONE.split(), "--budget", "10"])
+    assert "whole-run" in capsys.readouterr().err and not Path("out").exists()
+    cli.main(ONE.split())
     assert "'broken' excluded for an update that is not finite" in capsys.readouterr().err
     values = tables.read(Path("out/values.csv"))
     assert values["client"].tolist() == [*NAMES, "broken"] and values["noisy"].isna().all()
     close([values["value"], values["total"]], [[*EXACT, 0]] * 2)
-    assert values["rank"][3] == 4 and "\n'=1+1," in Path("out/payouts.csv").read_text()
+    assert values["rank"][3] == 4 and "\n'=1+1," in Path("out/values.csv").read_text()
     assert json.loads(Path("out/run.json").read_text())["command"] == "score"
 
 

@@ -91,13 +91,17 @@ def test_a_finished_folder_is_left_as_it_is_and_gives_its_page(name, capsys):
 
 
 @each("stopped")
-def test_a_stopped_command_ends_with_the_release_s_tables(name):
+def test_a_stopped_command_ends_with_the_release_s_tables(name, capsys):
     cli.main([*COMMANDS[name].split(), "--out", f"stopped/{name}", "--resume"])
+    unpaid = name in ("duo", "late")
+    assert ("nobody is paid: values from one run" in capsys.readouterr().err) == unpaid
     finished = Path("finished", "duo" if name == "late" else name)
     for path in finished.iterdir():
         own = Path("stopped", name, path.name)
-        assert own.exists()
-        if path.suffix == ".csv":
+        assert own.exists() != (unpaid and path.name == "payouts.csv")
+        if path.suffix == ".csv" and own.exists():
             # Ranks now follow the total, where they followed the moving average.
             old = pd.read_csv(path).drop(columns=["seconds", "rank"], errors="ignore")
+            if path.name == "history_retrain.csv":  # It now has errors.
+                old = old.drop(columns="stderr")
             pd.testing.assert_frame_equal(pd.read_csv(own)[old.columns], old, atol=1e-5, rtol=1e-3)

@@ -102,7 +102,7 @@ def test_whole_run_values_retrain_with_the_schedule_and_the_server():
         )
 
     found = fv.retraining_shapley(
-        fed, PARAMS, CLIENTS, VALIDATION, KEY, rounds=3, metric=fv.negative_loss
+        fed, PARAMS, CLIENTS, VALIDATION, KEY, rounds=3, metric=fv.negative_loss, baseline=value([])
     )
     close(found.values, brute_shapley(value, 3))
 

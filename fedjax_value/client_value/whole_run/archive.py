@@ -22,6 +22,8 @@ def claim(folder: Path, config: Mapping[str, Any]) -> None:
         check_version(path, record := read_json(path), FORMAT_VERSION)
         if found := difference(record["config"], config):
             raise InputError(f"{folder} was saved by a run with {found:.300}")
+        for killed in folder.glob(".partial-training-*.npz") if jax.process_index() == 0 else ():
+            killed.unlink(missing_ok=True)
     elif jax.process_index() == 0:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(path, {"format_version": FORMAT_VERSION, "config": as_json(config)})

@@ -241,7 +241,7 @@ class WholeRunStudy:
                         raise self._failure(members, cause) from error
                     self.tell(members, found, seed=seed)
 
-    def estimate(self) -> Estimate:
+    def estimate(self, *, warn: bool = True) -> Estimate:
         """The values from what has been told, which must have each client alone and everybody.
 
         `evaluations` counts the models that were trained. ±1.96 `stderr` is a 95% interval for
@@ -249,7 +249,8 @@ class WholeRunStudy:
         `stderr_stand_in`, `stderr_rows` and `stderr_seeds`, and the whole `covariance`; the scores
         `alone`, `joint` and `baseline`; the `trainings` spent; whether it is `exact`; and the
         share of a budget that each part is expected to send to the wrong client, as
-        `misplaced_stand_in`, `misplaced_rows` and `misplaced_seeds`.
+        `misplaced_stand_in`, `misplaced_rows` and `misplaced_seeds`. With `warn`, a failed check
+        is a `ValuationWarning`.
         """
         fits = [self._fit(seed) for seed in range(self.seeds)]
         assert self._scorer
@@ -278,7 +279,7 @@ class WholeRunStudy:
         arrays: Any = place @ values, np.diag(info["covariance"]) ** 0.5, ~self._active
         trained = sum(map(len, self._told))
         estimate = jax.tree.map(jnp.asarray, Estimate(*arrays, evaluations=trained, info=info))
-        for check in verdicts.failed_checks(estimate):
+        for check in verdicts.failed_checks(estimate) if warn else ():
             warnings.warn(check, ValuationWarning, stacklevel=2)
         return estimate
 

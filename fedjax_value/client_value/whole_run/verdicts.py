@@ -8,6 +8,9 @@ from fedjax_value.core.round import Estimate
 _MOST_MISPLACED = 0.15
 _DRAWS = 2000
 
+OF_ALL = _NO_GAIN, _TOO_WIDE = "the joint model scores", "the values are too uncertain to pay by"
+"""How the failed checks begin that concern the whole federation, and so may be shown to anybody."""
+
 _REMEDIES = {
     "rows": "More validation rows would help more than more trainings",
     "stand_in": "More trainings would help more than more validation rows",
@@ -61,12 +64,11 @@ def failed_checks(estimate: Estimate) -> list[str]:
     joint, baseline = float(estimate.info["joint"]), float(estimate.info["baseline"])
     if joint <= baseline + 1e-6 * abs(baseline):
         return [
-            f"the joint model scores {joint:.4g}, no better than the baseline's {baseline:.4g}, "
+            f"{_NO_GAIN} {joint:.4g}, no better than the baseline's {baseline:.4g}, "
             "so there is no gain to share, and a payout only compares the clients"
         ]
     return [
-        f"the values are too uncertain to pay by: {_SOURCES[name]} may misplace {part:.0%} of a "
-        "budget"
+        f"{_TOO_WIDE}: {_SOURCES[name]} may misplace {part:.0%} of a budget"
         for name, part in _moved(estimate).items()
         if part > _MOST_MISPLACED
     ]

@@ -13,10 +13,12 @@ def test_retraining_against_separate_federations(participation):
     fed = fv.fedavg(linear, learning_rate=0.2, participation=participation)
 
     def value(members):
-        params = model()
-        if members:
-            part = clients.subset(["abd"[i] for i in members])
-            params = fv.simulate(fed, params, part, KEY, rounds=2).params
+        if not members:
+            shares = np.bincount(VALIDATION[1]) / len(VALIDATION[1])
+            start = fv.negative_loss(linear(model(), VALIDATION[0]), VALIDATION[1])
+            return max(start, shares @ np.log(shares))
+        part = clients.subset(["abd"[i] for i in members])
+        params = fv.simulate(fed, model(), part, KEY, rounds=2).params
         return fv.negative_loss(linear(params, VALIDATION[0]), VALIDATION[1])
 
     with pytest.warns(fv.ValuationWarning, match="'c' excluded"):
@@ -24,7 +26,7 @@ def test_retraining_against_separate_federations(participation):
             fed, model(), clients, VALIDATION, KEY, rounds=2, metric=fv.negative_loss
         )
     close(estimate.values, np.insert(brute_shapley(value, 3), 2, 0))
-    assert estimate.excluded.tolist() == [False, False, True, False]
+    assert estimate.excluded.tolist() == (estimate.stderr == 0).tolist() == [0, 0, 1, 0]
 
 
 def test_retraining_refuses_13_clients():
@@ -40,3 +42,10 @@ def test_or_s_full_coalition_is_the_trained_model():
         summed = summed.add(round)
     game = summed.game(linear, VALIDATION)
     close(flat(game.outputs([[5 / 17, 9 / 17, 3 / 17]])), linear(state.params, VALIDATION[0]))
+
+
+def test_or_refuses_21_clients_before_any_training():
+    fed, hooks = fv.fedavg(linear), {"on_round": pytest.fail}
+    hooks["value"] = fv.valued_by("or", fed, VALIDATION)
+    with pytest.raises(fv.InputError, match="21"):
+        fv.simulate(fed, model(), federation([1] * 21), KEY, **hooks)

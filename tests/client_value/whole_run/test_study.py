@@ -226,6 +226,9 @@ def test_ask_and_tell_in_any_order_across_restarts(tmp_path):
     assert len(reopened(8).ask(2)) == 2
     with pytest.raises(fv.InputError, match="was saved by a run with y_val"):
         fv.WholeRunStudy(train.sizes, Y[::-1], KEY, checkpoint=tmp_path)
+    (killed := tmp_path / ".partial-training-0-0123456789abcdef.npz").touch()
+    fv.WholeRunStudy(train.sizes, Y, KEY, checkpoint=tmp_path)
+    assert not killed.exists()
     next(tmp_path.glob("training-*")).write_bytes(b"PK")
     with pytest.raises(fv.InputError, match=r"cannot read .*training-"):
         reopened()
