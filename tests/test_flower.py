@@ -1,10 +1,11 @@
 """The wrapper under Flower's own `start` loop, with nodes that answer in this process."""
 
 import functools
+import warnings
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as strategies
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -278,3 +279,119 @@ def test_whole_run_values_by_the_nodes_and_a_node_that_fails():
     assert found.ids == (NOISY, B, A) and inner.min_available_nodes == 3
     with pytest.raises(fv.TrainingError, match=f"node {FAILING} failed: out of memory"):
         value_nodes(inner, Nodes(), record(model()), *rest, sizes=SIZES)
+
+
+class OwnLoop(strategies.FedAvg):
+    def start(self, grid, arrays, num_rounds, decay=0.5):
+        for number in range(1, num_rounds + 1):
+            messages = self.configure_train(number, arrays, ConfigRecord(), grid)
+            mean, _ = self.aggregate_train(number, grid.send_and_receive(messages, timeout=1))
+            arrays = record({name: decay * array.numpy() for name, array in mean.items()})
+        return strategies.Result(arrays)
+
+
+def test_a_strategy_s_own_start_runs_and_is_watched():
+    inner = OwnLoop()
+    strategy = ValuedStrategy(inner, linear, VALIDATION, metric=fv.negative_loss)
+    found = strategy.start(Nodes(), record(model()), 2, decay=0.9)
+    close(arrays(found.arrays), arrays(OwnLoop().start(Nodes(), record(model()), 2, 0.9).arrays))
+    nodes, first = strategy.history[1]
+    close(dict(zip(nodes, first.values.tolist(), strict=True)), by_hand(NODES)[0], 1e-4)
+    assert [*strategy.history] == [1, 2] and vars(inner).keys() == vars(OwnLoop()).keys()
+
+
+def test_what_cannot_be_watched_is_refused_before_a_node_trains():
+    class Delegating(strategies.FedAvg):
+        def start(self, *arguments):
+            return strategies.FedAvg().start(*arguments)
+
+    nodes, trees = Nodes(), record({"0": np.zeros(0, np.uint8)})
+    for inner, start, cause in [
+        (Delegating(), record(model()), "own start"),
+        (strategies.FedXgbBagging(), trees, "XGBoost"),
+        (strategies.FedAvg(), trees, "no array of floats"),
+    ]:
+        with pytest.raises(fv.InputError, match=cause):
+            ValuedStrategy(inner, linear, VALIDATION).start(nodes, start, 2)
+    assert not nodes.asked
+
+
+def test_a_strategy_that_copes_with_odd_replies_is_given_all_of_them():
+    def inner():
+        return strategies.FedTrimmedAvg(fraction_evaluate=0, beta=0.25)
+
+    broken = STEPS | {NOISY: STEPS[NOISY] | {"b": np.full(3, np.inf, "f4")}}
+    with pytest.warns(fv.ValuationWarning):
+        _, params = run(Nodes(broken), 1, lambda **_: inner())
+    close(params, arrays(inner().start(Nodes(broken), record(model()), 1).arrays))
+
+
+def test_replies_that_all_hold_a_further_array_still_train():
+    def more(node, sent):
+        sent["control"] = Array(np.ones(2, "f4"))
+
+    with pytest.warns(fv.ValuationWarning, match="has the key control"):
+        _, params = run(Rewriting(more), 1)
+    close(params, plain_flower(Rewriting(more), model(), 1))
+
+
+class Wrapped(Nodes):
+    """Some nodes reply under DataParallel's names. None fails."""
+
+    def __init__(self, wrapped=()):
+        super().__init__()
+        self.wrapped = wrapped
+
+    def get_node_ids(self):
+        return [A, B, NOISY]
+
+    def answer(self, message):
+        node, given = message.metadata.dst_node_id, arrays(message.content["arrays"])
+        given = {name.removeprefix("module."): leaf for name, leaf in given.items()}
+        prefix = "module." * (node in self.wrapped)
+        local = {prefix + name: leaf + STEPS[node][name] for name, leaf in given.items()}
+        content = {"arrays": record(local), "sizes": MetricRecord({"num-examples": SIZES[node]})}
+        return Message(RecordDict(content), reply_to=message)
+
+
+def worth(nodes, inner=None, rounds=2, **options):
+    problem = record(model()), linear, VALIDATION, rounds, 4, fv.negative_loss
+    with warnings.catch_warnings(action="ignore", category=fv.ValuationWarning):  # So few rows.
+        return value_nodes(inner or strategies.FedAvg(), nodes, *problem, **options)
+
+
+@pytest.mark.parametrize("wrapped", [NODES, [B]])
+def test_nodes_that_reply_with_a_wrapper_s_prefix(wrapped):
+    close(
+        run(Wrapped(wrapped), 3)[0].totals | {FAILING: 0.0}, by_hand(*[[A, B, NOISY]] * 3)[0], 1e-4
+    )
+    momentum = functools.partial(strategies.FedAvgM, server_momentum=0.9)
+    close(run(Wrapped(wrapped), 3, momentum)[0].totals, run(Wrapped(), 3, momentum)[0].totals, 1e-4)
+    close(worth(Wrapped(wrapped)).values, worth(Wrapped()).values)
+
+
+def test_a_checkpoint_of_other_training_is_refused(tmp_path):
+    def inner(momentum=0.5, **options):
+        return strategies.FedAvgM(server_momentum=momentum, **options)
+
+    first = worth(Wrapped(), inner(), checkpoint=tmp_path)
+    for change, cause in [
+        ({"inner": strategies.FedAdam()}, "strategy FedAvgM, not FedAdam"),
+        ({"inner": inner(0.9)}, "server_momentum 0.5, not 0.9"),
+        ({"rounds": 3}, "num_rounds 2, not 3"),
+        ({"train_config": ConfigRecord({"rate": 0.1})}, "train_config"),
+    ]:
+        with pytest.raises(fv.InputError, match=cause):
+            worth(Wrapped(), checkpoint=tmp_path, **{"inner": inner()} | change)
+    (used := inner(fraction_evaluate=0)).start(Wrapped(), record(model()), 2)
+    close(worth(nodes := Wrapped(), used, checkpoint=tmp_path).values, first.values)
+    assert len(nodes.asked) == 1  # For their sizes.
+    close(worth(Wrapped(), used).values, first.values)
+
+
+def test_the_cost_is_what_the_sampled_nodes_trained():
+    nodes, sizes = Wrapped(), {node: SIZES[node] for node in (A, B, NOISY)}
+    found = worth(nodes, strategies.FedAvg(fraction_train=0.4, min_train_nodes=1), sizes=sizes)
+    samples = [sum(sizes[node] for node in asked) for asked in nodes.asked]
+    close(found.about.trainings, sum(samples) / sum(samples[:2]))  # Everybody's run comes first.
+    assert worth(Wrapped()).about.trainings == 4

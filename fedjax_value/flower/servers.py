@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
+from fedjax_value.core.names import renamed
 from fedjax_value.flower.records import Arrays
 
 
@@ -33,6 +34,16 @@ def check_strategy(strategy: Any) -> None:
         )
 
 
+def takes_mean(strategy: Any) -> bool:
+    """Whether Flower's own code averages the replies, so that a bad one ends or spoils the run."""
+    *wrappers, inner = map(type, layers(strategy))
+    means = [
+        kind.aggregate_train for kind in (strategies.FedAvg, strategies.FedAvgM, *_SECOND_MOMENTS)
+    ]
+    own = all(kind.__module__.startswith("flwr.") for kind in wrappers)
+    return own and getattr(inner, "aggregate_train", None) in means
+
+
 def size_key(strategy: Any) -> str:
     """The metric by which it weighs the replies."""
     keys = (getattr(inner, "weighted_by_key", None) for inner in layers(strategy))
@@ -50,7 +61,8 @@ def next_step(strategy: Any, params: Arrays, server_round: int) -> Partial | Non
     floats = {key: leaf for key, leaf in params.items() if trees.is_float(leaf)}
 
     def moments(held: Any) -> Arrays:
-        return {key: (held or {}).get(key, np.zeros_like(leaf)) for key, leaf in floats.items()}
+        held = renamed("the server's optimiser", held, params) if held else {}
+        return {key: held.get(key, np.zeros_like(leaf)) for key, leaf in floats.items()}
 
     for inner in layers(strategy):
         if isinstance(inner, strategies.FedAvgM) and inner.server_opt:

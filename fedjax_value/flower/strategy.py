@@ -1,16 +1,17 @@
 """The strategy that wraps another, and values its rounds."""
 
 import collections
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedXgbBagging, FedXgbCyclic, Result, Strategy
 
 from fedjax_value.backends.host import change
 from fedjax_value.core import trees
@@ -20,7 +21,7 @@ from fedjax_value.core.names import renamed
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.flower import servers
-from fedjax_value.flower.records import Arrays, as_dict, as_sent, form_of, model_of, only
+from fedjax_value.flower.records import Arrays, align, as_dict, as_sent, form_of, model_of, only
 from fedjax_value.games.base import require
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.adapters import is_a
@@ -34,15 +35,18 @@ from fedjax_value.valuation.tracker import Tracker
 
 # How far, as a share of its length, a round's step may be from the game's unremarked.
 _TOLERANCE = 0.01
+_HOOKS = ("configure_train", "aggregate_train")
+_NO_WEIGHTS = "its rounds average no weights, so they cannot be valued: use value_nodes"
 
 
 class ValuedStrategy(Strategy):
     """Wraps any Flower strategy, and values the nodes' replies in each round.
 
     A node that fails is not valued in that round. A reply that is malformed, has no samples or is
-    not finite is named in a warning, and kept from the inner strategy too. A round that the inner
-    strategy discards earns nothing. Nodes may send back only the arrays that they train. Without a
-    policy, a round that cannot be valued is warned of, and training goes on.
+    not finite is named in a warning. It is also kept from Flower's own weighted mean, which it
+    would break. A round that the inner strategy discards earns nothing. Nodes may send back only
+    the arrays that they train. Without a policy, a round that cannot be valued is warned of, and
+    training goes on.
 
     Attributes:
         history: For each server round that was valued, its nodes' ids and their estimate.
@@ -80,6 +84,8 @@ class ValuedStrategy(Strategy):
             seed: Fixes the method's and the policy's draws.
         """
         servers.check_strategy(strategy)
+        if any(isinstance(s, FedXgbBagging | FedXgbCyclic) for s in servers.layers(strategy)):
+            raise InputError(f"{type(strategy).__name__} passes on XGBoost's trees: {_NO_WEIGHTS}")
         if policy and servers.is_private(strategy):
             raise InputError(
                 "differential privacy sets its noise for the nodes and weights of the inner "
@@ -100,6 +106,8 @@ class ValuedStrategy(Strategy):
         self._memory: Any = None
         self._params: Arrays = {}
         self._said: set[str] = set()
+        self._hooks: dict[str, Any] = {}
+        self._open: int | None = None  # The round that is configured, and not yet aggregated.
 
     @property
     def ledger(self) -> Ledger:
@@ -121,14 +129,46 @@ class ValuedStrategy(Strategy):
         """Each node's values, summed over the rounds."""
         return dict(zip(self.ledger.ids, self.ledger.total.tolist(), strict=True))
 
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        """Flower's loop; or the inner strategy's own, whose hooks meanwhile lead through ours."""
+        own = getattr(self.strategy, "start", Strategy.start)
+        if getattr(own, "__func__", own) is Strategy.start:
+            return super().start(grid, *arguments, **options)
+        held, watched = vars(self.strategy), cast(Grid, _Watched(grid, self._check_open))
+        earlier = {name: held[name] for name in _HOOKS if name in held}
+        self._hooks, self._open = {name: getattr(self.strategy, name) for name in _HOOKS}, None
+        held.update({name: getattr(self, name) for name in _HOOKS})
+        try:
+            result = self.strategy.start(watched, *arguments, **options)
+        finally:
+            for name in _HOOKS:
+                del held[name]
+            held.update(earlier)
+            self._hooks = {}
+        self._close()
+        return result
+
     def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        self,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        *more: Any,
+        **named: Any,
     ) -> Iterable[Message]:
         """The inner strategy's messages, to those of its nodes that the policy chooses."""
         # No later hook is given the model that a round began at. If the nodes send back only some
         # arrays, the inner strategy forgets the rest.
-        self._params = (self._params if server_round > 1 else {}) | as_dict(arrays)
-        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
+        self._close()
+        self._params = (
+            self._params | self._model_of(arrays) if server_round > 1 else as_dict(arrays)
+        )
+        if self._params and not self._past and not any(map(trees.is_float, self._params.values())):
+            raise InputError(f"the model has no array of floats: {_NO_WEIGHTS}")
+        configure = self._inner("configure_train")
+        messages = list(configure(server_round, arrays, config, grid, *more, **named))
+        self._open = server_round
         sampled = {message.metadata.dst_node_id for message in messages}
         connected = set(grid.get_node_ids())
         self._enrol(sampled | connected)
@@ -144,19 +184,23 @@ class ValuedStrategy(Strategy):
         return [message for message in messages if message.metadata.dst_node_id in wanted]
 
     def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
+        self, server_round: int, replies: Iterable[Message], *more: Any, **named: Any
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Value the replies, and only then hand them on, since a wrapper may overwrite them."""
         replies, before = list(replies), (self._tracker, self._memory)
-        sound = self._sound(server_round, [reply for reply in replies if not reply.has_error()])
+        answers, self._open = [reply for reply in replies if not reply.has_error()], None
+        if guarded := self._has_policy or servers.takes_mean(self.strategy):
+            align(answers, self._params)
+        sound = self._sound(server_round, answers)
 
         def handed_on(counted: list[Message]) -> tuple[ArrayRecord | None, MetricRecord | None]:
             """In the order of their arrival, on which a sum's rounding depends."""
             kept = [r for r in replies if r.has_error() or any(r is each for each in counted)]
-            return self.strategy.aggregate_train(server_round, kept)
+            aggregate = self._inner("aggregate_train")
+            return aggregate(server_round, kept if guarded else replies, *more, **named)
 
-        if not sound:
-            return handed_on([])
+        if not sound:  # If all differ from the global model, that may be the app's way.
+            return handed_on([reply for reply in answers if self._fault(reply, model_of) is None])
         try:
             round, estimate = self._valued(server_round, sound)
         except Exception as error:  # The user's model can raise anything.
@@ -185,26 +229,43 @@ class ValuedStrategy(Strategy):
         if estimate is not None:
             self.history[server_round] = tuple(r.metadata.src_node_id for r in sound), estimate
         if arrays is not None:
-            self._compare(as_dict(arrays), padded, weights)
+            self._compare(arrays, padded, weights)
             if given is not None and not self.policy.relative:
-                arrays = self._stretched(as_dict(arrays), float(weights.sum()))
+                arrays = self._stretched(self._model_of(arrays), float(weights.sum()))
         return arrays, metrics
 
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def configure_evaluate(self, *arguments: Any, **named: Any) -> Iterable[Message]:
         """The inner strategy's."""
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        return self.strategy.configure_evaluate(*arguments, **named)
 
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
+    def aggregate_evaluate(self, *arguments: Any, **named: Any) -> MetricRecord | None:
         """The inner strategy's."""
-        return self.strategy.aggregate_evaluate(server_round, replies)
+        return self.strategy.aggregate_evaluate(*arguments, **named)
 
     def summary(self) -> None:
         """The inner strategy's."""
         self.strategy.summary()
+
+    def _inner(self, hook: str) -> Callable:
+        return self._hooks.get(hook) or getattr(self.strategy, hook)
+
+    def _check_open(self) -> None:
+        if self._open is None and not self.ledger.ids:
+            raise InputError(
+                f"{type(self.strategy).__name__}'s own start trains without calling "
+                "self.configure_train, so its rounds cannot be watched: use value_nodes"
+            )
+
+    def _close(self) -> None:
+        if self._open is not None:
+            self._once("a round is not valued, since self.aggregate_train was never called for it")
+        self._open = None
+
+    def _model_of(self, arrays: ArrayRecord) -> Arrays:
+        """A global model under the first one's names. It has those of the nodes' replies."""
+        with contextlib.suppress(InputError):
+            return renamed("the global model", as_dict(arrays), self._params)
+        return as_dict(arrays)
 
     def _clock(self, server_round: int) -> State:
         """Flower counts rounds from 1, and policies from 0."""
@@ -246,38 +307,44 @@ class ValuedStrategy(Strategy):
     def _sound(self, server_round: int, replies: list[Message]) -> list[Message]:
         """Those that are usable and in the commonest form, by node id. The others are named."""
         replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        usable = [reply for reply in replies if self._usable(server_round, reply)]
-        forms = collections.Counter(map(form_of, usable))
+        usable = []
+        for reply in replies:
+            if why := self._fault(reply, self._model):
+                _exclude(server_round, reply, why)
+            else:
+                usable.append(reply)
+        forms = collections.Counter(form_of(reply, self._params) for reply in usable)
         # Between two that are as common, the one with more arrays has lost none.
         usual = max(forms, key=lambda form: (forms[form], len(form[0][1])), default=None)
         for reply in usable:
-            if form_of(reply) != usual:
+            if form_of(reply, self._params) != usual:
                 why = "its records, arrays or metrics are named otherwise than the other nodes'"
                 _exclude(server_round, reply, why)
-        return [reply for reply in usable if form_of(reply) == usual]
+        return [reply for reply in usable if form_of(reply, self._params) == usual]
 
     def _model(self, reply: Message) -> Arrays:
         return renamed("its reply", model_of(reply), self._params)
 
-    def _usable(self, server_round: int, reply: Message) -> bool:
+    def _fault(self, reply: Message, read: Callable[[Message], Arrays]) -> str | None:
         try:
-            model, key = self._model(reply), servers.size_key(self.strategy)
+            model, key = read(reply), servers.size_key(self.strategy)
             if np.shape(size := only(reply.content.metric_records).get(key, [])) != ():
                 raise InputError(f"its reply has no single number {key}")
             check_range(f"its {key}", size, 0, open_low=True)
-            if not all((np.isfinite(a) | (a == self._params[k])).all() for k, a in model.items()):
-                raise InputError("its model is not finite")
         except InputError as error:
-            _exclude(server_round, reply, str(error))
-            return False
-        return True
+            return str(error)
+        for name, array in model.items():  # A mask may hold −inf from the start.
+            old = self._params.get(name, np.zeros(()))
+            if not (np.isfinite(array) | (old.shape == array.shape and array == old)).all():
+                return "its model is not finite"
+        return None
 
     def _round(self, server_round: int, replies: list[Message]) -> Round:
         cohort = self.ledger.positions(reply.metadata.src_node_id for reply in replies)
         sizes = [
             only(reply.content.metric_records)[servers.size_key(self.strategy)] for reply in replies
         ]
-        params = {key: as_sent(leaf, key, replies) for key, leaf in self._params.items()}
+        params = as_sent(self._params, replies)
         # A user's own function of the game may count on having one player for each reply.
         options = {
             "load": lambda reply: dict.fromkeys(params) | self._model(reply),
@@ -286,10 +353,14 @@ class ValuedStrategy(Strategy):
         parts = sizes, cohort, self.ledger.roster, server_round - 1
         return gather_round(params, replies, *parts, **options)
 
-    def _compare(self, new: Arrays, round: Round, weights: np.ndarray) -> None:
+    def _compare(self, arrays: ArrayRecord, round: Round, weights: np.ndarray) -> None:
+        new, old = self._model_of(arrays), self._params
+        new = {
+            key: leaf for key, leaf in new.items() if key in old and leaf.shape == old[key].shape
+        }
         shares = np.pad(weights / (weights.sum() or 1), (0, len(round.cohort) - len(weights)))
         expected = change(shares, round.sent, self._step)
-        finite = (key for key in new if key in round.params and np.isfinite(new[key]).all())
+        finite = (key for key in new if np.isfinite(new[key]).all())
         floats = (key for key in finite if trees.is_float(round.params[key]))
         steps = {key: np.asarray(0 if expected[key] is None else expected[key]) for key in floats}
         gap = sum(np.sum((new[k] - self._params[k] - step) ** 2) for k, step in steps.items())
@@ -310,6 +381,24 @@ class ValuedStrategy(Strategy):
         if text not in self._said:
             self._said.add(text)
             warnings.warn(text, ValuationWarning, stacklevel=3)
+
+
+class _Watched:
+    """A grid that calls `check` before it sends nodes anything to train."""
+
+    def __init__(self, grid: Grid, check: Callable[[], None]) -> None:
+        self._grid, self._check = grid, check
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._grid, name)
+
+        def checked(messages: Iterable[Message], *arguments: Any, **options: Any) -> Any:
+            messages = list(messages)
+            if any(each.metadata.message_type.startswith(MessageType.TRAIN) for each in messages):
+                self._check()
+            return found(messages, *arguments, **options)
+
+        return checked if name in ("send_and_receive", "push_messages") else found
 
 
 def _exclude(server_round: int, reply: Message, why: str) -> None:
