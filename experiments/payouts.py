@@ -39,7 +39,8 @@ class Payouts(Resuming, Options):
 
     parts: tuple[str, ...] = ("exact",)
     """exact: against every coalition. large: against a sampled reference. seeds: error bars over
-    training's randomness. gaming: what a client gains by copying, splitting or overstating."""
+    training's randomness. gaming: what a client gains by copying, splitting or overstating.
+    samples: the clients' totals of sample values, against every coalition."""
     learners: tuple[str, ...] = ("mlp",)
     """Of mlp, cnn, trees (scikit-learn's boosted ones) and regression."""
     scenarios: tuple[str, ...] = SCENARIOS
@@ -170,6 +171,25 @@ def exact(c: Consortium, options: Payouts) -> Iterator[Record]:
         yield from (row | {"metric": metric} for row in rows)
 
 
+def samples(c: Consortium, options: Payouts) -> Iterator[Record]:
+    """Paying each client the sum of its samples' values, against every coalition."""
+    (fed, params, clients), (x, y), key = c.start, c.validation, jax.random.key(c.seed)
+    problem, rule = (*c.start, c.validation, key), fed.settings()
+    totals: dict[str, Any] = {
+        f"ripple, {name}": fv.ripple_shapley(*problem, rounds=c.rounds, variant=name).client_values
+        for name in ("corrected", "sweep")
+    }
+    run = fv.simulate(*c.start, key, rounds=c.rounds, on_round=lambda report: report.state.params)
+    saved = fed.local.model, [params, *(entry.notes for entry in run.history)], clients, (x, y)
+    rule = {name: rule[name] for name in ("learning_rate", "batch_size", "local_epochs")}
+    totals["value_samples"] = fv.value_samples(*saved, **rule, loss=fed.local.loss).client_values
+    outputs = c.outputs(every(len(c.parts)), x)
+    for metric in metrics_of(c):
+        truth = shapley(scored(c, metric, outputs, y) - guess(c, metric, y))
+        rows = [*free(c, truth), *(judged(name, 1, own, truth) for name, own in totals.items())]
+        yield from (row | {"metric": metric} for row in rows)
+
+
 def peers(python: Path, table: np.ndarray, costs: np.ndarray, truth: Any) -> list[Record]:
     """shapiq's estimators, each charged for its distinct coalitions as ours is."""
     game = {"table": [0, *table.tolist()], "costs": [0, *costs.tolist()], "budgets": [2, 5, 10]}
@@ -257,7 +277,7 @@ def _overstated(who: Any, round: fv.Round, key: jax.Array) -> fv.Round:
     return dataclasses.replace(round, sizes=jnp.where(round.cohort == who, 3, 1) * round.sizes)
 
 
-PARTS = {"exact": exact, "large": large, "seeds": seeds, "gaming": gaming}
+PARTS = {"exact": exact, "large": large, "seeds": seeds, "gaming": gaming, "samples": samples}
 
 
 def main(options: Payouts) -> None:
