@@ -85,8 +85,9 @@ def _sketch(side: ClientSide, past: Past, rank: int, samples: int) -> low_rank.S
     # A restart must not depend on who else takes part, or on their order.
     key = jax.random.fold_in(jax.random.key(0), past.index)
     values, rotation, basis = lanczos(pooled_hessian(side, past, samples), past.gradient, rank, key)
-    before, during = effects(side, past, values)
-    return before, basis, rotation, (before, during)
+    steps = side.local.steps(past.tasks.size)[:, None]
+    effects = trees.mix(past.shares, many_steps(values, side.local.learning_rate, steps)[0])
+    return effects, basis, rotation, effects
 
 
 def pooled_hessian(side: ClientSide, past: Past, samples: int) -> Callable[[Array], Array]:
@@ -103,12 +104,6 @@ def pooled_hessian(side: ClientSide, past: Past, samples: int) -> Callable[[Arra
         return matmul(past.shares, products)
 
     return matvec
-
-
-def effects(side: ClientSide, past: Past, values: Array) -> tuple[Array, Array]:
-    """`many_steps` along each Ritz vector, as a mean over the cohort."""
-    steps = side.local.steps(past.tasks.size)[:, None]
-    return trees.mix(past.shares, many_steps(values, side.local.learning_rate, steps))
 
 
 def widest_draw(past: Past) -> int:

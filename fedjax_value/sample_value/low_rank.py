@@ -41,24 +41,23 @@ class Curvature:
 
     Attributes:
         cores: J − I for each round, in the current basis.
-        damping: The same for a change that is made during the round. Only `superseded` reads it.
+        unused: An empty array, in the place of one that stored checkpoints have.
     """
 
     subspace: Subspace
     cores: Float[Array, "depth m m"]
-    damping: Float[Array, "depth m m"]
+    unused: Array
 
     def absorb(
         self, values: Array, vectors: Array, rotation: Any, effects: Any, in_place: bool
     ) -> "Curvature":
         """Take in the newest round's eigenpairs, and forget the oldest round.
 
-        `effects` are the core's and the damping's eigenvalues. `in_place` uses up this basis.
+        `effects` are the core's eigenvalues. `in_place` uses up this basis.
         """
         absorb = _absorb_in_place if in_place else Subspace.absorb
         subspace, turn, new = absorb(self.subspace, vectors, values, rotation=rotation)
-        pairs = zip((self.cores, self.damping), effects, strict=True)
-        return Curvature(subspace, *(_pushed(old, turn, new, effect) for old, effect in pairs))
+        return Curvature(subspace, _pushed(self.cores, turn, new, effects), self.unused)
 
     def folded(self, inside: Float[Array, "depth m"]) -> Float[Array, " m"]:
         """Σ_r Pᵀ g over the rounds after the oldest, from their gradients' coordinates."""
@@ -86,7 +85,7 @@ def empty(
         trajectories = jnp.zeros((len(options.track), options.depth))
     return dataclasses.replace(
         state,
-        curvature=Curvature(Subspace.empty(size, dimension), zeros, zeros),
+        curvature=Curvature(Subspace.empty(size, dimension), zeros, jnp.zeros(0)),
         trajectories=trajectories,
         prices=jnp.zeros((len(clients), 2)) if options.prices else None,
     )
@@ -109,7 +108,7 @@ def wound_down(
 
     def idle(state: RippleState, _: Any) -> RippleState:
         old, rounds = state.curvature, (*state.window[1:], state.blank)
-        curvature = Curvature(old.subspace, _aged(old.cores), _aged(old.damping))
+        curvature = dataclasses.replace(old, cores=_aged(old.cores))
         state = dataclasses.replace(state, window=rounds, curvature=curvature)
         return when(rounds[0].live, settle, state)
 

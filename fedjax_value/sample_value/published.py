@@ -65,7 +65,7 @@ def step(
 
     # Lines 10 and 11: the shared basis Q (Eq. 15), and B = QᵀU (Eq. 16). The round's Jacobian is
     # I − η B Λ Bᵀ (Eqs. 11 and 17). The paper does not damp a sample within its own round.
-    effects = -side.local.learning_rate * values, 0 * values
+    effects = -side.local.learning_rate * values
     state = low_rank.absorbed(options, state, side, (values, vectors, None, effects), _priced)
 
     return when(state.window[0].live, functools.partial(_propagate, options, clients), state)

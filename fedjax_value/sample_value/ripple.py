@@ -1,25 +1,36 @@
 """Ripple Shapley (Zeng et al.), and two variants of ours: every sample's value from one run."""
 
 import dataclasses
+import json
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core import trees
+from fedjax_value.core.checks import (
+    InputError,
+    ValuationWarning,
+    check_choice,
+    check_count,
+    is_concrete,
+)
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.sample_value import corrected, divergence, published, superseded, sweep
+from fedjax_value.sample_value import corrected, divergence, published, sweep
 from fedjax_value.sample_value.accounts import SampleValues, check_plain_server
 from fedjax_value.sample_value.window import Options, RippleState
-from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
+from fedjax_value.training.checkpoint import Checkpoint, Store, as_checkpoint, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State
-from fedjax_value.training.history import Report
-from fedjax_value.training.loop import simulate
+from fedjax_value.training.history import Entry, Report
+from fedjax_value.training.loop import settings_of, simulate
 from fedjax_value.valuation.methods import declare
 from fedjax_value.valuation.protocol import Valuation
 
@@ -53,26 +64,36 @@ class Ripple(Options):
         """
         self.fed.local.objective.check(server.params, self.data)
         width = cohort_size or self.fed.cohort_size(len(clients))
-        return self._formulas.init(self, server, clients, width, rounds)
+        return VARIANTS[self.variant].init(self, server, clients, width, rounds)
 
     def step(
         self, state: RippleState, clients: Clients, round: Round, server: State
     ) -> RippleState:
         """Take in one round of FedAvg: `server, round = fed.step(server, clients)`."""
-        return self._formulas.step(self, state, clients, round, server)
+        if not self.in_place:
+            self._check_mean(state.server, round, server)
+        return VARIANTS[self.variant].step(self, state, clients, round, server)
 
     def finalize(self, state: RippleState, clients: Clients) -> SampleValues:
         """The values if training stopped now. The state is not changed, so training can go on.
 
         If training has diverged they are NaN, and outside `jit` there is a warning.
         """
-        found = self._formulas.finalize(self, state, clients)
+        found = VARIANTS[self.variant].finalize(self, state, clients)
         return state.stability.judged(found, state.server.round) if state.stability else found
 
-    @property
-    def _formulas(self) -> Any:
-        earlier = self.superseded and self.variant == "corrected"
-        return superseded if earlier else VARIANTS[self.variant]
+    def _check_mean(self, before: State, round: Round, after: State) -> None:
+        """Refuse a round that was aggregated in another way. Under `jit` that cannot be seen."""
+        if not all(map(is_concrete, jax.tree.leaves((before, round.sizes, after)))):
+            return
+        models = before.params, after.params, self.fed.aggregate(before, round).params
+        old, new, own = (trees.ravel(self.fed.local.model.trainable_part(p)) for p in models)
+        miss, step, size = map(jnp.linalg.norm, (new - own, new - old, old))
+        if miss > 0.01 * step + 1e-6 * size:
+            raise InputError(
+                "this round's model is not the one that fed.step gives: Ripple Shapley needs "
+                "every round in turn, with the clients averaged by size"
+            )
 
 
 def ripple(
@@ -178,27 +199,55 @@ def ripple_shapley(
     method = ripple(
         fed, validation_set, depth=depth, rank=rank, subspace=subspace, variant=variant, **options
     )
-    earlier = checkpoint is not None and superseded.wrote(as_checkpoint(checkpoint))
+    earlier = checkpoint is not None and _is_superseded(as_checkpoint(checkpoint))
+    unchecked = earlier and variant == "published"  # Its state has no record of the losses.
     # No earlier state is read again, so each step may use up the one before.
-    method = dataclasses.replace(method, in_place=True, superseded=earlier)
+    method = dataclasses.replace(method, in_place=True)
+
+    def init(params: PyTree, _: Any) -> RippleState:
+        state = method.init(fed.init(params, key), clients, rounds=rounds)
+        return dataclasses.replace(state, stability=None) if unchecked else state
 
     def update(state: RippleState, round: Round, _: Array) -> tuple[RippleState, None]:
         return method.step(state, clients, round, fed.aggregate(state.server, round)), None
 
-    value = Valuation(
-        lambda params, ids: method.init(fed.init(params, key), clients, rounds=rounds),
-        update,
-        lambda state: method.finalize(state, clients),
-        follows=True,
-    )
+    value = Valuation(init, update, lambda state: method.finalize(state, clients), follows=True)
     if checkpoint is not None:
         settings = {name: getattr(method, name) for name in _SETTINGS}
-        settings["superseded"] = earlier
         data = fingerprint((method.data, method.held_out, method.track))
         checkpoint = as_checkpoint(checkpoint).including(rounds=rounds, validation=data, **settings)
+        if earlier and not unchecked:
+            seen = settings_of(fed, fed.init(params, key), clients, None, {})
+            checkpoint, on_round = _from_the_start(checkpoint, seen, on_round)
+        checkpoint = checkpoint.including(superseded=unchecked)
     hooks = {"value": value, "on_round": on_round, "checkpoint": checkpoint}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
     found = dataclasses.replace(run.result, history=run.history)
-    if earlier:  # Its state has no record of the rounds' losses.
+    if unchecked:
         return divergence.checked(found, fed.local.objective, params, method.data, rounds)
     return found
+
+
+def _is_superseded(checkpoint: Checkpoint) -> bool:
+    """Whether it is from before today's formulas. An unreadable one is for the store to name."""
+    record = Path(checkpoint.path, str(checkpoint.step), "record", "metadata")
+    try:
+        return bool(json.loads(record.read_bytes())["config"].get("superseded", True))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _from_the_start(
+    checkpoint: Checkpoint, settings: dict[str, Any], on_round: Callable[[Report], Any] | None
+) -> tuple[Checkpoint, Callable[[Report], Any]]:
+    """A checkpoint within the old one, and an `on_round` that gives the saved rounds' notes."""
+    log = Store(checkpoint.including(**settings)).load(None)[1]
+    notes = [Entry.from_log(entry).notes for entry in log]
+    message = f"{checkpoint.path} has values by earlier formulas: all are computed again"
+    warnings.warn(message, ValuationWarning, stacklevel=3)
+
+    def noted(report: Report) -> Any:
+        number = int(report.round.index)
+        return notes[number] if number < len(notes) else on_round and on_round(report)
+
+    return checkpoint.within("revalued"), noted

@@ -17,7 +17,6 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from fedjax_value.core import trees
-from fedjax_value.core.records import Static
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.data.clients import Clients
@@ -32,8 +31,6 @@ from fedjax_value.training.server import ServerStep
 
 TAKES: set[str] = set()
 """The options of `fv.ripple` that apply."""
-
-_SUPERSEDED = 4, 50
 
 
 def replays(options: Options) -> tuple[bool, ...]:
@@ -89,7 +86,7 @@ def _sweep(options: Options, clients: Clients, count: int, state: RippleState) -
             directions, rest = jnp.stack([past.gradient, later]), None
             if past.taken is not None:
                 directions, rest, of_state = _served(options.fed, side, past, directions, of_state)
-            work = Partial(_visit, side, Static(options.superseded), directions, settle)
+            work = Partial(_visit, side, directions, settle)
             earnings, changes = options.each(work, (past.tasks, past.sent, past.rates), past)
             later = _carried(directions, past.shares, changes, rest)
             return later, of_state, when(settle, lambda a: a.credit(past, earnings), accounts)
@@ -122,7 +119,6 @@ def _served(
 
 def _visit(
     side: ClientSide,
-    superseded: Static,
     directions: Float[Array, "2 d"],
     settle: Array,
     item: tuple[Task, PyTree, Array | None],
@@ -136,8 +132,8 @@ def _visit(
     if local.optimizer is not None:
         own = rates.of_client(*arguments[:2]) if own is None else own
         return damping.on_average(*arguments, damping.SCALED, own)
-    if superseded.value or local.proximal is not None:
-        return damping.on_average(*arguments, _SUPERSEDED if superseded.value else damping.PLAIN)
+    if local.proximal is not None:
+        return damping.on_average(*arguments, damping.PLAIN)
     return damping.in_order(*arguments)
 
 

@@ -55,10 +55,7 @@ class RippleState:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    """The arguments of `fv.ripple`. With `in_place`, a step uses up the state it is given.
-
-    `superseded` finishes a checkpoint by the formulas that it was begun with.
-    """
+    """The arguments of `fv.ripple`. With `in_place`, a step uses up the state it is given."""
 
     fed: FedAvg
     data: tuple[PyTree, PyTree]
@@ -73,7 +70,6 @@ class Options:
     prices: bool = dataclasses.field(metadata=STATIC)
     replay: bool = dataclasses.field(default=True, metadata=STATIC)
     in_place: bool = dataclasses.field(default=False, metadata=STATIC)
-    superseded: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def side(self, state: RippleState, clients: Clients, past: Past) -> ClientSide:
         """The clients as they were in that round."""
@@ -105,8 +101,7 @@ def empty(
     advice = 'lower depth, rank or subspace, or use variant="sweep"'
     execution.require(needed, f"a ripple window of depth {options.depth}", advice)
     fits = updates <= execution.budget / 16 and needed + updates <= execution.budget / 2
-    unread = options.variant == "published" or (options.replay and options.superseded)
-    keep = options.prices or (fits and not unread)
+    keep = options.prices or (fits and options.variant != "published")
 
     cohort, zeros, gradient = _zeros(moving if keep else None, width, trained)
     zeros = frozen.hollow(trees.floats(server.params, server.params), zeros) if keep else None
@@ -114,8 +109,9 @@ def empty(
     blank = Past(params, jnp.int32(-1), cohort, tasks, jnp.zeros(width), gradient, zeros)
     accounts, window = Accounts.start(clients, 2, rounds), (blank,) * options.depth
     loss = options.fed.local.objective.value_and_gradient(server.params, options.data)[0]
-    stability = None if options.superseded else Stability.start(loss)
-    return RippleState(server, accounts, window, blank, None, None, None, None, stability)
+    return RippleState(
+        server, accounts, window, blank, None, None, None, None, Stability.start(loss)
+    )
 
 
 def admit(

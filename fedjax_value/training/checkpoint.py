@@ -112,7 +112,7 @@ class Store:
         """The saved tree, log and valuation's state, with the companions set.
 
         With nothing saved, they are `like`, None and `state`. An `optional` state that the
-        checkpoint lacks is None.
+        checkpoint lacks is None. If `like` is None, only the log is read.
         """
         if (self.path / "0").exists():  # Our steps start at 1, and Orbax would delete it as old.
             raise InputError(f"{self.path} holds a 0 that is no checkpoint: choose another folder")
@@ -129,6 +129,9 @@ class Store:
                 raise ValueError("its checksum shows damage; delete it to start again")
             if found := difference(record["config"], self.checkpoint.config):
                 raise InputError(f"{self.path} was saved by a run with {found}")
+        log = serialization.msgpack_restore(arrays["log"].tobytes())
+        if like is None:
+            return None, log, None
         if optional and len(record["shapes"]) == len(jax.tree.leaves(self._whole(like, None))):
             state = None
         leaves, structure = jax.tree.flatten(self._whole(like, state))
@@ -140,7 +143,7 @@ class Store:
         tree, kept, state = structure.unflatten(leaves)
         for companion, own in zip(self.checkpoint.companions, kept, strict=True):
             companion.kept = own
-        return tree, serialization.msgpack_restore(arrays["log"].tobytes()), state
+        return tree, log, state
 
     def due(self, last: bool) -> bool:
         """Whether to save now. Of several processes, only the first ever does."""

@@ -19,6 +19,8 @@ from tests.toys import close
 pytestmark = pytest.mark.slow
 
 COMMANDS = runs.COMMANDS | runs.UNSTOPPED | {"late": runs.COMMANDS["duo"]}
+# Their formulas are gone, so their values are today's.
+SUPERSEDED = {("b05d944", name) for name in ("corrected", "sweep", "ripple")}
 
 
 def each(folder, names=None):
@@ -53,8 +55,12 @@ def trained(monkeypatch):
 
 
 @each("checkpoints", runs.CALLS)
-def test_a_checkpoint_is_resumed_to_the_release_s_values(name, trained):
+def test_a_checkpoint_is_resumed_to_the_release_s_values(release, name, trained):
     call, saves = runs.CALLS[name]
+    if (release.stem, name) in SUPERSEDED:
+        with pytest.warns(fv.ValuationWarning, match="computed again"):
+            found = call(fv.Checkpoint(f"checkpoints/{name}"))
+        return close(found, call(None), 1e-5)
     with np.load("results.npz") as results:
         close(call(fv.Checkpoint(f"checkpoints/{name}")), results[name], 1e-5)
     assert trained == [*range(saves, 3)]
@@ -91,11 +97,17 @@ def test_a_finished_folder_is_left_as_it_is_and_gives_its_page(name, capsys):
 
 
 @each("stopped")
-def test_a_stopped_command_ends_with_the_release_s_tables(name, capsys):
+def test_a_stopped_command_ends_with_the_release_s_tables(release, name, capsys):
     cli.main([*COMMANDS[name].split(), "--out", f"stopped/{name}", "--resume"])
     unpaid = name in ("duo", "late")
     assert ("nobody is paid: values from one run" in capsys.readouterr().err) == unpaid
     finished = Path("finished", "duo" if name == "late" else name)
+    if (release.stem, name) in SUPERSEDED:
+        old, own = (pd.read_csv(out / "rounds.csv") for out in (finished, Path("stopped", name)))
+        close(own["test_accuracy"].to_numpy(), old["test_accuracy"].to_numpy())
+        flags = COMMANDS[name].split()
+        cli.main([*flags, "--flip", "0.1", "--out", str(finished := Path("today"))])
+        (finished / "labels.csv").unlink()  # That release kept no logits of its first rounds.
     for path in finished.iterdir():
         own = Path("stopped", name, path.name)
         assert own.exists() != (unpaid and path.name == "payouts.csv")

@@ -223,3 +223,11 @@ def test_a_counter_and_a_bfloat16_leaf_among_the_parameters_change_little(varian
 
     mixed = values(shift=jnp.zeros((), jnp.bfloat16), tally=jnp.int32(7))
     assert relative_error(mixed, values(shift=jnp.zeros(()))) < 1e-2
+
+
+def test_a_round_that_was_weighed_otherwise_is_refused():
+    method, server = fv.ripple(FED, VALIDATION, **SMALL), FED.init(PARAMS, KEY)
+    round = FED.step(server, CLIENTS)[1]
+    equal = FED.aggregate(server, round, jnp.ones(len(round.cohort)))
+    with pytest.raises(fv.InputError, match="averaged by size"):
+        method.step(method.init(server, CLIENTS), CLIENTS, round, equal)
