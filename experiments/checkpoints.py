@@ -82,8 +82,6 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
     found, cost = value()
     aucs = {"auc": scores.auc(found.values, bad), "auc_of_loss": scores.auc(-found.loss, bad)}
     yield row("the final loss", found.values, exact()) | aucs | {"cost": cost}
-    if case == "partial":
-        yield row("with no cohorts", value(cohorts=None)[0].values, exact())
     if case in ("partial", "adam"):
         yield row("with client models", value(client_models=local)[0].values, exact())
     if case == "sgd":

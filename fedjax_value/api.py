@@ -34,7 +34,7 @@ from fedjax_value.results.about import About
 from fedjax_value.results.attribution import Attribution
 from fedjax_value.results.client_values import ClientValues
 from fedjax_value.results.values import Values
-from fedjax_value.sample_value.saved_run import doubts, members, targets
+from fedjax_value.sample_value.saved_run import consistency, doubts, members, targets
 from fedjax_value.sample_value.saved_run.models import SavedRun
 from fedjax_value.sample_value.saved_run.part import Part, checked
 from fedjax_value.sample_value.saved_run.rule import Rule
@@ -232,9 +232,9 @@ def value_samples(
     clients: Any,
     validation: Any,
     *,
-    learning_rate: Any = 0.01,
-    batch_size: int = 10,
-    local_epochs: int = 5,
+    learning_rate: Any,
+    batch_size: int,
+    local_epochs: int,
     optimizer: Any = None,
     loss: Loss = cross_entropy,
     cohorts: Any = None,
@@ -250,9 +250,9 @@ def value_samples(
     """What did each sample do in a run of FedAvg that somebody else trained? From its checkpoints.
 
     A value estimates `fv.exact_influence`: how much the validation loss would rise if the sample's
-    weight were 0. Arrays that are the same in all checkpoints are frozen, and held once. You are
-    warned of a checkpoint that training as described would not have led to. A run that diverged
-    gives a warning and values of NaN.
+    weight were 0. Arrays that are the same in all checkpoints are frozen, and held once. A run is
+    refused if training as described, with a server that takes the mean by size, would not have led
+    to its checkpoints. One that diverged gives a warning and values of NaN.
 
     Args:
         model: `apply(params, x)`, an `fv.Model`, a Flax module, or a `torch.nn.Module`.
@@ -286,7 +286,8 @@ def value_samples(
     >>> import numpy as np, fedjax_value as fv
     >>> x, y = np.tile(np.eye(2), (3, 1)), np.array([0, 1, 0, 1, 1, 1])  # Row 4's label is wrong.
     >>> saved = [np.zeros((2, 2)), np.array([[1, -1], [-3, 3]]) / 12]
-    >>> clients, rule = [(x[:3], y[:3]), (x[3:], y[3:])], {"learning_rate": 1, "local_epochs": 1}
+    >>> clients = [(x[:3], y[:3]), (x[3:], y[3:])]
+    >>> rule = {"learning_rate": 1, "batch_size": 3, "local_epochs": 1}
     >>> found = fv.value_samples(lambda w, x: x @ w, saved, clients, (x[:2], y[:2]), **rule)
     >>> np.sign(found.values).tolist()
     [1.0, 1.0, 1.0, 1.0, -1.0, 1.0]
@@ -310,12 +311,15 @@ def value_samples(
     values, said = np.full((own.sum(), len(wanted)), np.nan), []
     losses = values[:, 0].copy
     if not failure:
-        found, said = server.sweep(wanted, target == "trajectory", on_round or (lambda _: None))
+        said, server = consistency.check_client_models(server), consistency.with_batch_norm(server)
+        found, misses = server.sweep(wanted, target == "trajectory", on_round or (lambda _: None))
+        if np.isfinite(found).all() and (other := consistency.check_steps(server, misses)).batching:
+            found = other.sweep(wanted, target == "trajectory", lambda _: None)[0]
         if np.isfinite(found).all():
             values, losses = found, server.losses()
         else:
             failure = doubts.UNSTABLE
-    said = [failure] if failure else said + doubts.of_course(first, last)
+    said = [failure] if failure else said + doubts.training_warnings(first, last)
     for doubt in said:
         warnings.warn(doubt, ValuationWarning, stacklevel=2)
 

@@ -67,8 +67,8 @@ class Learner(Protocol):
         """The names of the arrays that an optimiser could train."""
         ...
 
-    def holding(self, statistics: Flat) -> "Learner":
-        """The same with these statistics, which training moved."""
+    def holding(self, statistics: Flat, dropout: bool = False) -> "Learner":
+        """The same with these statistics, which training moved. JAX's dropout is always on."""
         ...
 
     def output_shapes(self, x: PyTree) -> Any:
@@ -156,7 +156,7 @@ class JaxLearner:
     def weights(self) -> frozenset[str]:
         return frozenset(named(self.model.trainable_part(self._params({}))))
 
-    def holding(self, statistics: Flat) -> "JaxLearner":
+    def holding(self, statistics: Flat, dropout: bool = False) -> "JaxLearner":
         return dataclasses.replace(self, arrays=self.arrays | jax.device_put(statistics))
 
     def output_shapes(self, x: PyTree) -> Any:

@@ -1,4 +1,4 @@
-"""A `Learner` for a PyTorch module. Its dropout is off, and its loops run on the host."""
+"""A `Learner` for a PyTorch module. Its loops run on the host."""
 
 import contextlib
 import dataclasses
@@ -36,6 +36,7 @@ class TorchLearner:
     arrays: Flat
     loss: Loss
     moved: frozenset[str] = frozenset()
+    dropout: bool = False
     _shapes: dict[Any, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -45,9 +46,11 @@ class TorchLearner:
             key for key in counted if counted[key] and trees.is_float(self.arrays[key])
         )
 
-    def holding(self, statistics: Flat) -> "TorchLearner":
+    def holding(self, statistics: Flat, dropout: bool = False) -> "TorchLearner":
         arrays = self.arrays | statistics
-        return dataclasses.replace(self, arrays=arrays, moved=frozenset(statistics))
+        return dataclasses.replace(
+            self, arrays=arrays, moved=frozenset(statistics), dropout=dropout
+        )
 
     def output_shapes(self, x: PyTree) -> Any:
         key = tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x))
@@ -74,7 +77,7 @@ class TorchLearner:
         tensors = self._tensors(w)
         free = {key: tensors[key].requires_grad_() for key in w}
         for rows, x, y in self._slices(batch):
-            with self._differentiating(training and len(rows) > 1):
+            with self._differentiating(training and len(rows) > 1), self._dropping(batch.seed):
                 outputs = self.network.forward(tensors, x)
                 reader = self._reader(outputs.detach(), y)
                 for key, part in _pulled(outputs, free, reader.slope(), keep=False).items():
@@ -132,6 +135,16 @@ class TorchLearner:
                 path, _, last = name.rpartition(".")
                 if last == "running_mean":
                     self.network.module.get_submodule(path).training = True
+            yield
+
+    @contextlib.contextmanager
+    def _dropping(self, seed: Any) -> Iterator[None]:
+        """With `dropout`, every layer without statistics trains. The caller's generator is kept."""
+        with torch.random.fork_rng(enabled=self.dropout):
+            if self.dropout:
+                torch.manual_seed(int(seed))
+                for part in self.network.module.modules():
+                    part.training |= not hasattr(part, "running_mean")
             yield
 
     @torch.no_grad()

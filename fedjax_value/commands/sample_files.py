@@ -16,6 +16,7 @@ from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import composed
 
 _DATA = (".npz", ".txt")
+_OTHER_DATA = (".npy", ".csv", ".tsv", ".parquet", ".jsonl", ".xlsx", ".pt", ".pkl", ".gz", ".h5")
 
 
 class Reader:
@@ -43,6 +44,8 @@ def clients_in(path: Path) -> dict[str, Path]:
     """By name, each client's file of samples."""
     found: dict[str, Path] = {}
     for file in [path] if path.is_file() else round_files.listed(path):
+        if file.suffix.lower() in _OTHER_DATA:  # Without its client, all values would be wrong.
+            raise InputError(f"{file} is no .npz or .txt: convert it, or move it away")
         if file.suffix.lower() not in _DATA:
             console.say(f"warning: {file} is left out: it is no .npz or .txt", error=True)
         elif found.setdefault(composed(file.stem), file) != file:

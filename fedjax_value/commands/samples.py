@@ -37,7 +37,7 @@ class Samples(Output):
     """The clients' rate, or one for each round."""
     batch_size: int
     """Samples in a local step."""
-    local_epochs: int = 1
+    local_epochs: int
     """Passes over a client's samples in each round."""
     optimizer: str = "sgd"
     """sgd, momentum (0.9), adam or adamw."""

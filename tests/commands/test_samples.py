@@ -13,7 +13,7 @@ from fedjax_value.commands import hugging_face
 from tests.toys import close
 
 FLAGS = "samples --model mine:apply --checkpoints saved --clients data --validation held.npz"
-FLAGS += " --learning-rate 0.05 --batch-size 10 --out out"
+FLAGS += " --learning-rate 0.05 --batch-size 10 --local-epochs 1 --out out"
 
 
 def apply(params, x):
@@ -57,7 +57,9 @@ def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run):
     more = "--rows 2 --groups groups.csv --cohorts cohorts.csv --class-names left right"
     cli.main([*FLAGS.split(), *more.split()])
     groups = {"row 2": [2], "=odd": [1, 3]}
-    truth = fv.value_samples(apply, *run, learning_rate=0.05, local_epochs=1, groups=groups)
+    truth = fv.value_samples(
+        apply, *run, learning_rate=0.05, batch_size=10, local_epochs=1, groups=groups
+    )
     found = pd.read_csv("out/samples.csv")
     close(found["value"].to_numpy(), truth.values)
     close(found["value for =odd"].to_numpy(), truth.by_group["=odd"])
@@ -67,7 +69,8 @@ def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run):
     assert "causes.png" in json.loads(Path("out/run.json").read_text())["files"]
 
 
-def test_a_client_values_its_own_file_alone():
+def test_a_client_values_its_own_file_alone(run):
+    np.savez("saved/best.npz", **run[0][2])
     Path("sizes.csv").write_text("client,samples\nnorth,20\nsouth,20\n")
     cli.main([*FLAGS.split(), "--clients", "data/north.npz", "--sizes", "sizes.csv"])
     found = pd.read_csv("out/samples.csv")
@@ -80,6 +83,8 @@ def test_a_client_values_its_own_file_alone():
         (lambda: Path("saved/step-10.npz").unlink(), "checkpoint 10 is missing from saved"),
         (lambda: np.savez("saved/step-5.npz", w=np.ones(3)), "step-5.npz has shape (3,) at w"),
         (lambda: Path("saved/step-5.npz").write_text("?"), "step-5.npz"),
+        (lambda: np.savez("saved/final.npz", w=np.ones((64, 2))), "final.npz has no number"),
+        (lambda: Path("data/east.csv").write_text("a,b"), "east.csv is no .npz"),
         (lambda: Path("data/east.txt").write_text("Words"), "needs a Hugging Face --model"),
         (lambda: np.savez("held.npz", x=np.ones((2, 3)), y=[0, 1]), "the model fails on its x"),
     ],
@@ -90,6 +95,14 @@ def test_bad_files_get_one_line(spoil, message, capsys):
         cli.main(FLAGS.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not Path("out/run.json").exists()
+
+
+def test_the_rate_the_batch_size_and_the_epochs_are_required(run, capsys):
+    with pytest.raises(TypeError, match="'learning_rate', 'batch_size', and 'local_epochs'"):
+        fv.value_samples(apply, *run)
+    with pytest.raises(SystemExit):
+        cli.main(FLAGS.replace(" --local-epochs 1", "").split())
+    assert "--local-epochs" in capsys.readouterr().err
 
 
 def test_lines_of_text_are_padded_cut_and_labelled_with_the_next_token(monkeypatch, capsys):

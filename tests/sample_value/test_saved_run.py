@@ -132,9 +132,10 @@ def test_cohorts_and_saved_client_models_are_used():
     truth, cohorts = exact(fed), [[*models] for models in local]
     assert error(value(checkpoints, cohorts=cohorts).values, truth) < 0.25
     assert error(value(checkpoints, client_models=local).values, truth) < 0.25
-    with pytest.warns(fv.ValuationWarning) as said:
+    with pytest.raises(fv.InputError, match="do not average to checkpoint 2:"):
         value(checkpoints, client_models=[local[0], local[0], *local[2:]])
-    assert "do not average to checkpoint 2:" in str(said[0].message)
+    with pytest.raises(fv.InputError, match="cohort"):
+        value(checkpoints)
 
 
 def test_clients_that_run_their_own_parts_give_the_same_values_and_send_no_sample():
@@ -186,7 +187,7 @@ def test_a_missing_or_mismatched_checkpoint_is_named(change, message):
         ({"cohorts": [["z"]] * 5}, "round 0 names the client 'z'"),
         (
             {"client_models": [{"a": {"in": FIRST["in"].copy()}}] * 5},
-            "client 'a' in round 4 lacks out",
+            "client 'a' in round 0 lacks out",
         ),
         ({"groups": {"far": [60]}}, "the group 'far' must list validation rows from 0 to 59"),
         ({"clients": {"a": (X[:3], [0, 1, 7])}}, "the client 'a': label 7 is out of range"),
@@ -200,11 +201,11 @@ def test_bad_arguments_get_their_cause(options, message):
         value(**options)
 
 
-def test_checkpoints_that_training_would_not_have_led_to_are_warned_of():
+def test_checkpoints_that_training_would_not_have_led_to_are_refused():
     checkpoints = trained()[1]
-    with pytest.warns(fv.ValuationWarning, match="checkpoint 2 cannot have followed"):
+    with pytest.raises(fv.InputError, match=r"every round was saved|checkpoint 2 cannot"):
         value(checkpoints[:2] + checkpoints[3:])
-    with pytest.warns(fv.ValuationWarning, match="Check the learning rate"):
+    with pytest.raises(fv.InputError, match="check the learning rate"):
         value(learning_rate=0.02)
 
 

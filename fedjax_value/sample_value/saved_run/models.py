@@ -56,6 +56,7 @@ class SavedRun:
         trained: The names of the weights that changed. All others are frozen.
         statistics: Those of the other floats that changed.
         broken: The first checkpoint in which one of those is not finite, if any.
+        unaveraged: Statistics that the clients moved, but the server kept as they were.
     """
 
     learner: Learner
@@ -66,6 +67,7 @@ class SavedRun:
     _checkpoints: Sequence[Any]
     _read: Callable[[Any], Flat]
     _first: Flat
+    unaveraged: Flat = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any, checkpoints: Any, loss: Loss) -> "SavedRun":
@@ -105,7 +107,16 @@ class SavedRun:
     def at(self, number: int) -> tuple[Flat, Flat]:
         """A checkpoint's trained arrays and its statistics."""
         arrays = _matched(self.labels[number], self._read, self._checkpoints[number], self._first)
-        return _widened(arrays, self.trained), _widened(arrays, self.statistics)
+        return _widened(arrays, self.trained), _widened(arrays, self.statistics) | self.unaveraged
+
+    def constant_statistics(self) -> Flat:
+        """The running means of a PyTorch module that are the same in all checkpoints."""
+        if not (network := getattr(self.learner, "network", None)):
+            return {}
+        means = {k: b for k, b in network.module.named_buffers() if k.endswith(".running_mean")}
+        constant = sorted(means.keys() - set(self.statistics))
+        own = {name: trees.as_numpy(mean.float()) for name, mean in means.items()}
+        return _widened(own | self._first, constant)
 
     def check_copies(self, sent: Sequence[Mapping[Any, Any]]) -> None:
         """Raise if the clients' models of the rounds are views of modules that were reused."""
@@ -174,12 +185,13 @@ def files_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"no such folder: {folder}")
     found: dict[int, Path] = {}
+    unnumbered = []
     for path in sorted(folder.iterdir(), key=lambda path: by_number(path.name)):
         digits = re.findall(r"[0-9]+", path.name if path.is_dir() else path.stem)
         if path.name.startswith(".") or not is_model(path):
             continue
         if not digits:
-            warnings.warn(f"{path} is left out: its name has no number", ValuationWarning, 2)
+            unnumbered.append(path)
         elif found.setdefault(int(digits[-1]), path) != path:
             raise InputError(f"{found[int(digits[-1])]} and {path} have the same number")
     numbers = sorted(found)
@@ -190,4 +202,18 @@ def files_in(folder: Path) -> list[Path]:
                 f"checkpoint {before + spacing} is missing from {folder}, "
                 f"between {found[before].name} and {found[after].name}"
             )
+    for path in unnumbered:
+        _check_copy(path, [found[number] for number in reversed(numbers)])
     return [found[number] for number in numbers]
+
+
+def _check_copy(path: Path, numbered: Sequence[Path]) -> None:
+    """A model such as `best.pt` may be left out only if it repeats one that has a number."""
+    try:
+        own = load_weights(path)
+    except InputError:
+        return warnings.warn(f"{path} is left out: its name has no number", ValuationWarning, 3)
+    for other in map(load_weights, numbered):
+        if all(np.array_equal(own.get(name, []), array) for name, array in other.items()):
+            return
+    raise InputError(f"{path} has no number in its name: give it its round's, or move it away")

@@ -41,6 +41,10 @@ class Visit(NamedTuple):
         after: Those that the client sent back, if they were saved.
         statistics: BatchNorm's, and the like.
         directions: How the targets depend on the round's aggregate, with a first axis for them.
+            With none, the client only trains, so that the server can check its checkpoints.
+        in_order: Whether the client took its samples unshuffled.
+        drop_last: Whether it left out an epoch's last batch if that was short.
+        dropout: Whether a PyTorch module's dropout is on. It is only when there are no directions.
     """
 
     round: int
@@ -49,6 +53,9 @@ class Visit(NamedTuple):
     after: Flat | None
     statistics: Flat
     directions: Flat
+    in_order: bool = False
+    drop_last: bool = False
+    dropout: bool = False
 
 
 class Answer(NamedTuple):
@@ -80,9 +87,9 @@ class ClientPart:
         first: Any,
         data: tuple[Any, Any],
         *,
-        learning_rate: Any = 0.01,
-        batch_size: int = 10,
-        local_epochs: int = 5,
+        learning_rate: Any,
+        batch_size: int,
+        local_epochs: int,
         optimizer: Any = None,
         loss: Loss = cross_entropy,
     ) -> None:
@@ -96,7 +103,7 @@ class ClientPart:
         return self._own.size
 
     def answer(self, visit: Visit) -> Answer:
-        """One round's work. The server asks for the last round first."""
+        """One round's work. The server asks for the last round first, and for some rounds again."""
         return self._own.answer(visit)
 
     def losses(self, trained: Flat, statistics: Flat) -> np.ndarray:
@@ -138,9 +145,12 @@ class Part:
 
     def answer(self, visit: Visit, size: int | None = None) -> Answer:
         """With a `size`, the samples stand in for a client of so many."""
-        learner, rng = self.learner.holding(visit.statistics), np.random.default_rng(visit.seed)
+        learner = self.learner.holding(visit.statistics, visit.dropout)
+        rng = np.random.default_rng(visit.seed)
+        size, width = size or self.size, self.rule.batch_size
+        size -= size % width if visit.drop_last and size > width else 0
         orders = (
-            np.resize(rng.permutation(self.size), size or self.size)
+            np.resize(np.arange(self.size) if visit.in_order else rng.permutation(self.size), size)
             for _ in range(self.rule.local_epochs)
         )
         rows = np.concatenate([self._batched(order) for order in orders])
@@ -149,6 +159,8 @@ class Part:
         taped = normalises and len(rows) * trees.num_bytes(visit.before) <= _TAPE_BYTES
         forward = _forward_taping if taped else _forward
         run, tape = learner.scan(forward, stepper, stepper.start(visit.before, normalises), plan)
+        if not visit.directions:
+            return Answer(np.zeros((self.size, 0)), {}, jax.device_get(run.w))
         path = path_of(visit.before, run, visit.after, len(rows))
         plan = plan._replace(rows=rows[::-1], notes=trees.take(tape, slice(None, None, -1)))
         directions, slopes = learner.scan(_backward, path, visit.directions, plan)

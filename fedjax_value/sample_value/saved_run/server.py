@@ -8,7 +8,8 @@ averaged as the models were. It is exact influence, but for the clients' unknown
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,6 @@ import numpy as np
 from fedjax_value.backends.learner import Flat
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.ids import Id, Roster
-from fedjax_value.sample_value.saved_run import doubts
 from fedjax_value.sample_value.saved_run.models import SavedRun
 from fedjax_value.sample_value.saved_run.part import Answer, Part, Visit
 
@@ -35,6 +35,7 @@ class Server:
         local_models: For each round, those that were saved.
         seed: For the clients' shuffles.
         shuffles: How many each draws in a round.
+        batching: `Visit`'s `in_order` and `drop_last`.
     """
 
     run: SavedRun
@@ -45,30 +46,34 @@ class Server:
     local_models: Sequence[Mapping[Id, Any]]
     seed: int
     shuffles: int
+    batching: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+
+    def visit(self, number: int) -> Visit:
+        """A round's message, with no directions yet."""
+        before, statistics = self.run.at(number)
+        return Visit(number, 0, before, None, statistics, {}, **self.batching)
 
     def sweep(
         self, targets: Sequence[tuple[Part, np.ndarray]], trajectory: bool, on_round: Callable
-    ) -> tuple[np.ndarray, list[str]]:
-        """The values as [samples, targets], and the reasons for doubt.
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values as [samples, targets], and each round's miss, as in `_round`.
 
         A target is the mean loss of some rows of a validation set.
         """
         totals = {name: np.zeros((self.sizes[name], len(targets))) for name in self.parts}
         after, statistics = self.run.at(self.run.rounds)
-        directions, fits, said = None, [], []
+        directions, misses = None, np.zeros(self.run.rounds)
         for number in reversed(range(self.run.rounds)):
             if directions is None or trajectory:
                 own = [held.gradient(after, statistics, rows) for held, rows in targets]
                 own = jax.tree.map(lambda *leaves: np.stack(leaves), *own)
-                directions = own if directions is None else _plus(own, 1, directions)
-            before, earlier = self.run.at(number)
-            visit = Visit(number, 0, before, None, statistics, directions)
-            directions, fit = self._round(visit, after, totals, said)
-            after, statistics = before, earlier
-            fits.append(fit)
+                directions = own if directions is None else plus(own, 1, directions)
+            earlier = self.visit(number)
+            visit = earlier._replace(statistics=statistics, directions=directions)
+            directions, misses[number] = self._round(visit, after, totals)
+            after, statistics = earlier.before, earlier.statistics
             on_round(number)
-        said += doubts.of_fits(fits[::-1], self.run.labels)
-        return np.concatenate([*totals.values()]), said
+        return np.concatenate([*totals.values()]), misses
 
     def losses(self) -> Callable[[], np.ndarray]:
         """What gives every sample's own, under the last checkpoint. Remote clients answer now."""
@@ -76,43 +81,66 @@ class Server:
         later = functools.partial(_losses, parts, last)
         return later if all(isinstance(part, Part) for part in parts) else later().copy
 
-    def _round(
-        self, visit: Visit, after: Flat, totals: dict[Id, np.ndarray], said: list[str]
-    ) -> tuple[Flat, doubts.Fit]:
-        """Credit a round. Returns the directions before it, and how it fits the checkpoints."""
-        number, saved = visit.round, {}
-        cohort = [name for name in self.cohorts[number] if self.sizes[name]]
-        for name in [name for name in cohort if name in self.local_models[number]]:
-            label = f"the model of the client {name!r} in round {number}"
-            saved[name] = self.run.local(label, self.local_models[number][name])
-            if not all(np.isfinite(leaf).all() for leaf in saved[name].values()):
-                said.append(f"{label} is not finite, so that client is left out of the round")
-                cohort.remove(name)
-        if not cohort:
-            return visit.directions, doubts.Fit()
-        sizes = np.array([self.sizes[name] for name in cohort])
-        shares = dict(zip(cohort, (sizes / sizes.sum()).tolist(), strict=True))
-        directions, end, sent, reach = None, None, None, 0.0
-        for name in [name for name in cohort if name in self.parts]:
+    def members(self, number: int) -> tuple[dict[Id, float], dict[Id, Flat], list[Id]]:
+        """A round's shares and saved models by id; and those left out for a model not finite."""
+        cohort, models = (
+            [n for n in self.cohorts[number] if self.sizes[n]],
+            self.local_models[number],
+        )
+        saved = {
+            name: self.run.local(
+                f"the model of the client {name!r} in round {number}", models[name]
+            )
+            for name in cohort
+            if name in models
+        }
+        broken = [
+            n for n, own in saved.items() if not all(np.isfinite(a).all() for a in own.values())
+        ]
+        sizes = {name: self.sizes[name] for name in cohort if name not in broken}
+        total = sum(sizes.values())
+        return {name: size / total for name, size in sizes.items()}, saved, broken
+
+    def retrained(
+        self, visit: Visit, shares: Mapping[Id, float], repeat: int
+    ) -> Iterator[tuple[float, Flat]]:
+        """Each member's share, and its model after training once more with a further shuffle."""
+        for name, share in shares.items():
+            own = visit._replace(
+                seed=self._seeds(visit.round, name, self.shuffles + repeat + 1)[-1]
+            )
+            if name in self.parts:
+                yield share, self.parts[name].answer(own)[2]
+            else:
+                yield share, self.stand_in.answer(own, self.sizes[name]).end
+
+    def _round(self, visit: Visit, after: Flat, totals: dict[Id, np.ndarray]) -> tuple[Flat, float]:
+        """Credit a round. Returns the directions before it, and its miss.
+
+        That is how far from `after` training ended this time, over the shorter of the two steps.
+        It is 0 if some client's samples are not at hand.
+        """
+        shares, saved, _ = self.members(number := visit.round)
+        directions, end = None, None
+        for name in [name for name in shares if name in self.parts]:
             answer = self._ask(name, visit._replace(after=saved.get(name)), totals[name].shape)
             totals[name] += shares[name] * answer.earnings
-            directions = _plus(directions, shares[name], answer.directions)
-            end = _plus(end, shares[name], answer.end)
-            reach += shares[name] * doubts.distance(answer.end, visit.before)
-        if absent := [name for name in cohort if name not in self.parts]:
+            directions = plus(directions, shares[name], answer.directions)
+            end = plus(end, shares[name], answer.end)
+        if absent := [name for name in shares if name not in self.parts]:
             weights, own = [shares[name] for name in absent], visit._replace(after=after)
             size = round(np.average([self.sizes[name] for name in absent], weights=weights))
-            answer = self.stand_in.answer(own._replace(seed=self._seeds(number, "")[0]), size)
-            directions, end = _plus(directions, sum(weights), answer.directions), None
-        for name in cohort if saved.keys() >= shares.keys() else ():
-            sent = _plus(sent, shares[name], saved[name])
-        assert directions is not None
-        return directions, doubts.Fit.of(visit.before, after, end, sent, reach)
+            answer = self.stand_in.answer(own._replace(seed=self._seeds(number, "", 1)[0]), size)
+            directions, end = plus(directions, sum(weights), answer.directions), None
+        if end is None:
+            return directions or visit.directions, 0.0
+        step = min(distance(visit.before, after), distance(visit.before, end))
+        return directions or {}, distance(after, end) / (step + 1e-30)
 
     def _ask(self, name: Id, visit: Visit, shape: tuple[int, ...]) -> Answer:
         """The mean over the shuffles. Its `end` is that of one, as real training's was."""
         earnings, directions, end = np.zeros(shape), {}, {}
-        for seed in self._seeds(visit.round, name):
+        for seed in self._seeds(visit.round, name, self.shuffles):
             own, change, end = self.parts[name].answer(visit._replace(seed=seed))
             if np.shape(own) != shape:
                 raise InputError(
@@ -120,22 +148,24 @@ class Server:
                     f"not {shape}"
                 )
             earnings += own / self.shuffles
-            directions = _plus(directions, 1 / self.shuffles, change)
+            directions = plus(directions, 1 / self.shuffles, change)
         return Answer(earnings, directions, end)
 
-    def _seeds(self, number: int, name: Id) -> list[int]:
+    def _seeds(self, number: int, name: Id, count: int) -> list[int]:
         """A client's shuffles do not depend on who else there is."""
         code = np.asarray(Roster.of([name]).codes)[0].tolist()
-        return (
-            np.random.SeedSequence([self.seed, number, *code])
-            .generate_state(self.shuffles)
-            .tolist()
-        )
+        return np.random.SeedSequence([self.seed, number, *code]).generate_state(count).tolist()
 
 
 def _losses(parts: Sequence[Any], last: tuple[Flat, Flat]) -> np.ndarray:
     return np.concatenate([part.losses(*last) for part in parts if part.size])
 
 
-def _plus(total: Flat | None, share: float, part: Flat) -> Flat:
+def plus(total: Flat | None, share: float, part: Flat) -> Flat:
+    """`total + share * part`, where None is 0."""
     return {name: share * part[name] + (total[name] if total else 0) for name in part}
+
+
+def distance(one: Flat, other: Flat) -> float:
+    """Between two models."""
+    return math.hypot(*(float(np.linalg.norm(one[name] - other[name])) for name in one))
