@@ -13,6 +13,11 @@ from fedjax_value.results import sample_plots, tables
 if TYPE_CHECKING:
     from fedjax_value.results.attribution import Attribution
 
+EVERYTHING = "all validation rows"
+
+# How many samples are shown for and against a group; and the most groups that are drawn.
+_EACH, _MOST_DRAWN = 5, 24
+
 
 def write(
     found: "Attribution", out: Path, class_names: Sequence[str], text: Callable[[Any], str] | None
