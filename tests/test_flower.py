@@ -371,13 +371,16 @@ def test_nodes_that_reply_with_a_wrapper_s_prefix(wrapped):
 
 
 def test_a_checkpoint_of_other_training_is_refused(tmp_path):
-    def inner(momentum=0.5, **options):
-        return strategies.FedAvgM(server_momentum=momentum, **options)
+    def inner(momentum=0.5, decay=1.0, **options):
+        strategy = strategies.FedAvgM(server_momentum=momentum, **options)
+        strategy.schedule = lambda round: decay**round
+        return strategy
 
     first = worth(Wrapped(), inner(), checkpoint=tmp_path)
     for change, cause in [
         ({"inner": strategies.FedAdam()}, "strategy FedAvgM, not FedAdam"),
         ({"inner": inner(0.9)}, "server_momentum 0.5, not 0.9"),
+        ({"inner": inner(decay=0.9)}, "schedule"),
         ({"rounds": 3}, "num_rounds 2, not 3"),
         ({"train_config": ConfigRecord({"rate": 0.1})}, "train_config"),
     ]:

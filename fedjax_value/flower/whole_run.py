@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,11 +15,13 @@ from fedjax_value.client_value.whole_run.study import WholeRunStudy, check_study
 from fedjax_value.core.checks import InputError, check_count
 from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.core.names import renamed
+from fedjax_value.core.storage import signature
 from fedjax_value.flower import servers
 from fedjax_value.flower.records import Arrays, align, as_dict, only
 from fedjax_value.games.outside import Outside
 from fedjax_value.results.client_values import ClientValues
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
+from fedjax_value.training.signatures import described
 
 # What Flower's strategies keep from round to round, and their settings that change no training.
 _STATE = {"current_arrays", "momentum_vector", "m_t", "v_t", "current_bst"}
@@ -151,25 +151,18 @@ def _settings(strategy: Any, train_config: ConfigRecord | None) -> dict[str, Any
 
 
 def _seen(value: Any, depth: int = 3) -> Any:
-    """A setting as JSON that is the same in every process, and after a function is renamed."""
+    """A setting as JSON that is the same in every process."""
     if isinstance(value, np.ndarray | np.generic | bytes):
         return value.item() if isinstance(value, np.number) else fingerprint(np.asarray(value))
     if value is None or isinstance(value, int | float | str):
         return value if value == value else "NaN"
-    if inspect.isfunction(value):
-        constants = [c for c in value.__code__.co_consts if isinstance(c, int | float)]
-        value = [constants, value.__defaults__, inspect.getclosurevars(value).nonlocals]
-    elif dataclasses.is_dataclass(value):
-        value = {
-            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
-        }
-    elif isinstance(value, functools.partial):
-        value = [value.func, value.args, value.keywords]
+    if dataclasses.is_dataclass(value):
+        value = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     if depth and isinstance(value, Mapping):
         return {str(key): _seen(part, depth - 1) for key, part in value.items()}
     if depth and isinstance(value, list | tuple):
         return [_seen(part, depth - 1) for part in value]
-    return type(value).__name__
+    return signature(kind=type(value).__name__, **described(code=value))
 
 
 class _Metered(WholeRunStudy):
