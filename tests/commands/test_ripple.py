@@ -37,6 +37,7 @@ def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
         ("--variant paper", "--variant must be one of"),
         ("--flip 1.5", "--flip"),
         ("--participation 0", "--participation"),
+        ("--budget 9", "whole-run"),
         ("--depth 0", "--depth"),
         ("--validation local", "is for --variant published"),
         ("--users 10001", "but there are 10000"),
@@ -62,11 +63,9 @@ def test_the_report_has_the_metric_the_validation_set_and_the_classes_names(tmp_
 
 
 @pytest.mark.slow
-def test_a_run_that_diverges_is_warned_of_and_pays_nobody(tmp_path, capsys):
+def test_a_run_that_diverges_is_warned_of_and_ranks_nothing(tmp_path, capsys):
     flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
-    cli.main(
-        ["ripple", *flags.split(), "--learning-rate", "30", "--budget", "9", "--out", str(tmp_path)]
-    )
+    cli.main(["ripple", *flags.split(), "--learning-rate", "30", "--out", str(tmp_path)])
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Training diverged" in page and "Least helpful" not in page and "in doubt" not in page
-    assert "nobody is paid" in capsys.readouterr().err and not (tmp_path / "payouts.csv").exists()
+    assert "diverged" in capsys.readouterr().err
