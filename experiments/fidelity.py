@@ -21,8 +21,9 @@ from common.recording import Recording
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
+from fedjax_value.client_value.tables.learners import MODELS
 from fedjax_value.commands import console, methods
-from fedjax_value.commands.federation import MODELS, Federation, federate
+from fedjax_value.commands.federation import Federation, federate
 from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed, with_preset
 from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import folder, plots, scores, tables

@@ -5,7 +5,13 @@ from fedjax_value.core import collector as _collector
 with _collector.paused():
     from fedjax_value import models, policies
     from fedjax_value.accel.rewrite import for_cpu
-    from fedjax_value.api import value_clients, value_round, value_samples
+    from fedjax_value.api import (
+        value_clients,
+        value_learner,
+        value_round,
+        value_samples,
+        value_table,
+    )
     from fedjax_value.client_value.alignment import Screen, class_alignment
     from fedjax_value.client_value.by_class import values_by_class
     from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
@@ -170,8 +176,10 @@ __all__ = [
     "tmr_shapley",
     "top_eigenpairs",
     "value_clients",
+    "value_learner",
     "value_round",
     "value_samples",
+    "value_table",
     "valued_by",
     "values_by_class",
     "whole_run_shapley",

@@ -1,16 +1,20 @@
-"""The front doors: one call from a federation, a round or a saved run to a table of values."""
+"""The front doors: one call from a federation, a learner, a table or a saved run to its values."""
 
-import contextlib
+import dataclasses
+import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from fedjax_value.client_value.whole_run.federated import federated_study
+from fedjax_value.client_value.whole_run.learner import LearnerStudy
 from fedjax_value.client_value.whole_run.study import check_study
 from fedjax_value.core.checks import (
     InputError,
@@ -39,10 +43,13 @@ from fedjax_value.sample_value.saved_run.models import SavedRun
 from fedjax_value.sample_value.saved_run.part import Part, checked
 from fedjax_value.sample_value.saved_run.rule import Rule
 from fedjax_value.sample_value.saved_run.server import Server
-from fedjax_value.training.checkpoint import Checkpoint
+from fedjax_value.training.checkpoint import Checkpoint, as_checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.outside import gather_round, trimmed
 from fedjax_value.valuation import methods
+
+if TYPE_CHECKING:
+    from fedjax_value.results.table_values import TableValues
 
 
 def value_clients(
@@ -107,8 +114,7 @@ def value_clients(
     check_study(len(clients), trainings)
     work = min(trainings, 2 ** (len(clients) - 1)) * check_count("seeds", seeds)
     total = int(work * check_count("rounds", rounds))
-    bar = progress_bar("round", total) if progress else contextlib.nullcontext(lambda *_: None)
-    with bar as advance:
+    with progress_bar("round", total, show=progress) as advance:
         study = federated_study(
             fed,
             params,
@@ -128,6 +134,144 @@ def value_clients(
         )
         advance("trained", total)
     return ClientValues.of(study, rounds=rounds, **fed.settings())
+
+
+def value_learner(
+    train: Callable[..., Any],
+    sizes: Mapping[Id, float],
+    y_val: Any,
+    metric: Metric = accuracy,
+    trainings: float = 10,
+    baseline: float | None = None,
+    executor: Executor | None = None,
+    *,
+    x_val: Any = None,
+    outputs: str | None = None,
+    classes: Any = None,
+    seeds: int = 1,
+    start: Any = None,
+    checkpoint: Checkpoint | str | os.PathLike | None = None,
+    key: Array | None = None,
+    progress: bool = True,
+) -> ClientValues:
+    """What was each client's data worth to a learner of your own, in any framework?
+
+    If a training fails, an `fv.TrainingError` names the coalition and keeps the finished ones.
+
+    Args:
+        train: `train(names)`, or `train(names, seed)`, trains on the clients in that list. It gives
+            the outputs on the validation rows, or with `x_val` the model.
+        sizes: By name, the numbers of samples of up to 200 clients. 0 excludes one, with a warning.
+        y_val: The validation labels: class numbers or names, or a regression's targets.
+        metric: `metric(outputs, y)`. Higher is better. Your own may be NumPy code.
+        trainings: The budget for each seed, in trainings on everybody's samples. At least 2.
+        baseline: The score with nobody's data. By default it is the best constant guess's, or
+            that of `start` if it is better.
+        executor: A `concurrent.futures.Executor`, on which coalitions train side by side.
+        x_val: The validation inputs, for a scikit-learn estimator, a `torch.nn.Module` or a
+            function of x.
+        outputs: "logits", "probabilities" or "values". By default the metric, the labels and the
+            outputs' range tell.
+        classes: The label that each column of the outputs stands for. By default, labels from 0 up
+            are the columns' numbers, and others are in sorted order, as in scikit-learn.
+        seeds: How many times each coalition is trained. With more than one, the errors cover
+            training's randomness too.
+        start: The starting model or its outputs, if there is such a model.
+        checkpoint: A folder in which each training is kept, to resume from. It cannot tell that
+            `train` has changed, unless an `fv.Checkpoint`'s `config` says so.
+        key: Fixes which coalitions are considered. None is a fixed one.
+        progress: Whether to show a progress bar.
+
+    >>> import numpy as np, fedjax_value as fv
+    >>> y_val = np.linspace(-1, 1, 400)
+    >>> slopes = {"north": 1.0, "south": 0.8, "mislabelled": -0.5}
+    >>> train = lambda names: y_val * np.mean([slopes[name] for name in names])
+    >>> sizes = dict.fromkeys(slopes, 100)
+    >>> result = fv.value_learner(train, sizes, y_val, fv.r_squared, progress=False)
+    >>> result.table()["value"].round(2).to_dict()
+    {'north': 0.73, 'south': 0.68, 'mislabelled': -0.74}
+    """
+    from fedjax_value.results.progress import progress_bar  # Slow to import.
+
+    settings = {"trainings": trainings, "baseline": baseline, "seeds": seeds, "start": start}
+    settings |= {"x_val": x_val, "outputs": outputs, "classes": classes, "checkpoint": checkpoint}
+    key = jax.random.key(0) if key is None else key
+    study = LearnerStudy(sizes, y_val, key, metric, **settings)
+    total = math.ceil(min(trainings, 2 ** (np.count_nonzero(study.sizes) - 1.0)) * seeds)
+    with progress_bar("training", total, int(study.spent), progress) as advance:
+        study.complete(train, executor, functools.partial(advance, "coalitions"))
+        advance("done", total)
+    result, names = ClientValues.of(study), tuple(map(str, study.task.classes or ()))
+    return dataclasses.replace(result, about=dataclasses.replace(result.about, class_names=names))
+
+
+def value_table(
+    data: Any = None,
+    client: Any = None,
+    label: Any = "label",
+    *,
+    checkpoint: Checkpoint | str | os.PathLike | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> "TableValues":
+    """What was each client's part of a table worth? It is `fedjax-value value`, in Python.
+
+    It gives an `fv.ClientValues` whose `report` writes the command's files, and whose `tables` has
+    `columns`, `left_out` and any `rows` or `next` as DataFrames. Read `columns` and `about.notes`:
+    they say what was made of the table.
+
+    Args:
+        data: A DataFrame, a dict of them by client, or a path as for `--data`. A DataFrame is read
+            as its CSV would be, with its index only if that has a name.
+        client: The column of client names. By default "client" or "client_id".
+        label: The column of what is to be predicted.
+        checkpoint: A folder in which each training is kept, to resume from.
+        progress: Whether to show a progress bar.
+        options: The command's other flags, such as `learner="trees"`, `trainings=4`, `rows=True`,
+            `ignore=["ward"]`, `validation=` a DataFrame or a path, or `predictions=` in place of
+            `data`. The budget and the folder are the arguments of `report`.
+
+    >>> import numpy as np, pandas as pd, fedjax_value as fv
+    >>> dose = np.random.default_rng(0).normal(size=600)
+    >>> frame = pd.DataFrame({"site": ["north", "south", "west"] * 200, "dose": dose})
+    >>> frame["cured"] = (dose > 0) != (frame["site"] == "west")  # West's labels are swapped.
+    >>> result = fv.value_table(frame, client="site", label="cured", repeats=1, progress=False)
+    >>> result.payouts(100)["west"].item()
+    0.0
+    """
+    from fedjax_value.client_value.tables import predictions, study  # Slow to import.
+
+    try:
+        columns = {"client_column": client, "label_column": label}
+        given = study.TableOptions.of(data=data, **columns | options)
+        given.check()
+        source: Any = predictions.read(given) if given.predictions else given.load()
+        for warning in source.warnings():
+            warnings.warn(warning, ValuationWarning, stacklevel=2)
+        given = given.settled(source)
+        if checkpoint is not None and not given.predictions:
+            same = given.learning_for(source) | {"seed": given.seed}
+            checkpoint = as_checkpoint(checkpoint).including(table=source.digest, **same)
+        return value_source(given, source, checkpoint, progress)
+    except InputError as error:
+        error.args = (study.as_keywords(str(error)),)
+        raise
+
+
+def value_source(
+    options: Any, source: Any, checkpoint: Checkpoint | None, progress: bool
+) -> "TableValues":
+    """`value_table`, once the rows or the predictions are read and the options are settled."""
+    from fedjax_value.client_value.tables.study import table_study
+    from fedjax_value.results.progress import progress_bar
+    from fedjax_value.results.table_values import TableValues
+    from fedjax_value.sample_value.table_rows import row_values
+
+    if options.predictions:
+        return TableValues.of_predictions(source.study(options), options, source)
+    study = table_study(options, source, checkpoint, functools.partial(progress_bar, show=progress))
+    by_row, about = row_values(options, source) if options.rows else (None, {})
+    return TableValues.of_rows(study, options, source, by_row, **about)
 
 
 def value_round(

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from common.shelf import Record, Shelf
 
+from fedjax_value.client_value.tables.learners import MODELS
 from fedjax_value.commands import console
-from fedjax_value.commands.federation import MODELS, Federation
+from fedjax_value.commands.federation import Federation
 from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed
 from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.data.sources import Dataset

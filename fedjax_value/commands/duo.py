@@ -8,10 +8,11 @@ import pandas as pd
 import tyro
 
 from fedjax_value.client_value.duo import with_alpha
+from fedjax_value.client_value.tables.learners import MODELS
 from fedjax_value.commands import console, methods, programs, retraining
 from fedjax_value.commands import noisy as protocol
 from fedjax_value.commands.budget import Budget
-from fedjax_value.commands.federation import MODELS, Federation, natural_users
+from fedjax_value.commands.federation import Federation, natural_users
 from fedjax_value.commands.options import (
     Options,
     Resuming,

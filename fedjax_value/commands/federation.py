@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 from jaxtyping import Array
 
-from fedjax_value import models
+from fedjax_value.client_value.tables.learners import network
 from fedjax_value.core.batching import map_rows
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO
@@ -24,13 +23,6 @@ from fedjax_value.data.partitions import generator
 from fedjax_value.data.sources import Dataset
 from fedjax_value.games.round import RoundGame
 from fedjax_value.results.about import About
-
-MODELS: dict[str, Callable[[int], nn.Module]] = {
-    "mlp": models.MLP,
-    "narrow-mlp": functools.partial(models.MLP, hidden=(32, 32)),
-    "cnn": models.duo_cnn,
-    "small-cnn": models.ripple_cnn,
-}
 
 VALIDATION_SHARE = 0.2
 
@@ -160,13 +152,6 @@ def _natural(dataset: Dataset, kept: np.ndarray, empty: int) -> tuple[list[np.nd
     edges = np.bincount(owners[kept], minlength=len(names)).cumsum()[:-1]
     parts = np.split(kept[np.argsort(owners[kept], kind="stable")], edges)
     return parts, [*names.tolist(), *(f"noisy user {number}" for number in range(empty))]
-
-
-@functools.cache
-def network(model: str, num_classes: int) -> tuple[Any, Apply]:
-    """A model's `init` and `apply`, made once, so that later runs find their programs compiled."""
-    network = MODELS[model](num_classes)
-    return jax.jit(network.init), network.apply
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_value.commands.federation import MODELS, Federation, federate
+from fedjax_value.client_value.tables.learners import MODELS
+from fedjax_value.commands.federation import Federation, federate
 from fedjax_value.commands.options import Options, check_counts, check_seed
 from fedjax_value.core.checks import InputError, check_choice, check_range
 from fedjax_value.data.corruptions import flip_labels

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fedjax_value.commands import console
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.core.metrics import BUILT_IN, METRICS, REGRESSION
+from fedjax_value.core.metrics import BUILT_IN, METRICS
 from fedjax_value.data.sources import Dataset, load_dataset
 from fedjax_value.data.tables.reading import Reading
 
@@ -106,19 +106,6 @@ def check_counts(options: Options, *names: str) -> None:
 def names(words: Iterable[str]) -> tuple[str, ...]:
     """The distinct names in a flag's words, which may be in any case or joined by commas."""
     return tuple(dict.fromkeys(name for word in words for name in word.lower().split(",") if name))
-
-
-def metric_for(asked: str | None, classes: int) -> str:
-    """A metric's name for labels of so many classes, which is 0 for a regression."""
-    suitable = [name for name, m in METRICS.items() if (m.metric in REGRESSION) == (not classes)]
-    name = (asked or {0: "r2", 2: "auroc"}.get(classes, "accuracy")).lower()
-    if name not in suitable:
-        task = "classification" if classes else "regression"
-        raise InputError(
-            f"--metric {name} does not suit a {task}: choose one of {', '.join(suitable)}, or "
-            "pass --task"
-        )
-    return name
 
 
 def check_beta(beta: float) -> None:

@@ -20,7 +20,7 @@ from fedjax_value.data.sources.weights import (
     load_weights,
     model_files,
 )
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.load import read_sizes
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import composed
 
@@ -117,9 +117,8 @@ def _round(
 ) -> RoundFiles:
     if sizes is None:
         raise InputError(f"the clients in {folder} have no sizes: pass --sizes")
-    table, clients, others = read_table(sizes, ("client", "samples"), reading), {}, {}
-    names, counts = table.text("client").tolist(), table.counts("samples")
-    known = {client.casefold() for client in names}
+    counts, clients, others = read_sizes(sizes, reading)[0], {}, {}
+    known = {client.casefold() for client in counts}
     for path in listed(folder):
         client = composed(path.name if path.is_dir() else path.stem)
         if path.samefile(start) or path.samefile(sizes):
@@ -136,20 +135,18 @@ def _round(
         console.say(f"warning: {others[client]} is left out: it is no model", error=True)
     if not clients:
         raise InputError(f"{folder} holds no model: no folder, and no {', '.join(SUFFIXES)} file")
-    exact, loose = {}, {}
-    for row, client in enumerate(names):
-        if exact.setdefault(client, row) != row:
-            raise table.refuse("client", row, "is listed twice")
-        loose.setdefault(client.casefold(), []).append(row)
+    loose: dict[str, list[str]] = {}
+    for client in counts:
+        loose.setdefault(client.casefold(), []).append(client)
 
     def size(client: str) -> int:
-        rows = [exact[client]] if client in exact else loose.get(client.casefold(), [])
-        if len(rows) != 1 or (client not in exact and names[rows[0]] in clients):
+        names = [client] if client in counts else loose.get(client.casefold(), [])
+        if len(names) != 1 or (client not in counts and names[0] in clients):
             raise InputError(f"{sizes} has no row for the client {client!r} of {clients[client]}")
-        return int(counts[rows[0]])
+        return counts[names[0]]
 
     found = {client: size(client) for client in clients}
-    return RoundFiles(name, start, clients, found, tuple(names))
+    return RoundFiles(name, start, clients, found, tuple(counts))
 
 
 def _holds_a_model(folder: Path) -> bool:

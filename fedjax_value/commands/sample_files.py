@@ -12,6 +12,7 @@ from fedjax_value.commands import console, hugging_face, round_files
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources.weights import is_model, model_files
 from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.load import read_sizes
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import composed
 
@@ -57,11 +58,7 @@ def clients_in(path: Path) -> dict[str, Path]:
 
 def sizes(path: Path) -> dict[str, int]:
     """By name, each client's number of samples."""
-    table = read_table(path, ("client", "samples"), Reading())
-    names = table.text("client").tolist()
-    for row in (row for row, name in enumerate(names) if names.index(name) != row):
-        raise table.refuse("client", row, "is listed twice")
-    return dict(zip(names, map(int, table.counts("samples")), strict=True))
+    return read_sizes(path, Reading())[0]
 
 
 def cohorts(path: Path, rounds: int) -> list[list[str]]:

@@ -17,8 +17,13 @@ def say(text: str = "", *, error: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress_bar(
+    label: str, total: int, done: int = 0, show: bool = True
+) -> Iterator[Callable[..., None]]:
     """A function that counts steps and shows a status. Into a pipe, it prints lines instead."""
+    if not show:
+        yield lambda *_: None
+        return
     columns = (
         progress.TextColumn(label),
         progress.BarColumn(),

@@ -48,7 +48,7 @@ def write(run: Path, record: dict[str, Any]) -> Path:
     family = str(method).split()[0]
     declared = METHODS.get(family) or Method(name=family, fn=str, about=_OWN_METHOD)
     about = About.read(run, config.get("metric", "accuracy"))
-    if record["command"] in ("value", "value_clients"):  # They follow no single run.
+    if record["command"] in ("value", "value_clients", "value_table"):  # They follow no one run.
         history, rounds = pd.DataFrame(columns=["round", "client"]), pd.DataFrame()
     else:
         history = tables.read(run / "history.csv", "round", "client", "value", "stderr")

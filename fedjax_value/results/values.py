@@ -108,15 +108,20 @@ class Values:
         if budget is not None:
             self.payouts(budget)
             config["budget"] = to_cents(budget) / 100
-        command = "value_clients" if config["method"] == "whole-run" else "value_round"
-        record = run_folder.new_record(command, config, name, None)
+        record = self._record(config, name)
         with run_folder.writing(out, record, overwrite) as (scratch, _):
-            self._write(name, scratch)
+            self._write(record["data"]["name"], scratch)
             if budget is not None:
                 tables.write(tables.amounts(self.ids, self.values, budget), scratch / "payouts.csv")
             self.about.write(scratch)
             report.write(scratch, as_json(record))
         return out / "report.html"
+
+    def _record(self, config: dict[str, Any], name: str) -> dict[str, Any]:
+        from fedjax_value.results import folder
+
+        command = "value_clients" if config["method"] == "whole-run" else "value_round"
+        return folder.new_record(command, config, name, None)
 
     def _write(self, name: str, out: Path) -> None:
         from fedjax_value.results import by_round

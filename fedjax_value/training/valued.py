@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.core.objective import as_validation
-from fedjax_value.core.round import Round
+from fedjax_value.core.round import Estimate, Round
 from fedjax_value.games.base import require
 from fedjax_value.games.round import RoundGame
 from fedjax_value.training import signatures
@@ -39,9 +40,16 @@ def round_game(
 
 
 def valued_by(
-    method: str, fed: FedAvg, validation: Any, metric: Metric = accuracy, **options: Any
+    method: str | Callable[..., Estimate],
+    fed: FedAvg,
+    validation: Any,
+    metric: Metric = accuracy,
+    **options: Any,
 ) -> Valuation:
-    """A `value=` for `fv.simulate`: the named method, with its `options`, on each `round_game`.
+    """A `value=` for `fv.simulate`: a method, with its `options`, on each `round_game`.
+
+    The method is a name, or a function such as `fv.duo_shapley`. Your own is `f(game)` or
+    `f(game, key)`, and gives an `fv.Estimate`.
 
     >>> import jax, numpy as np, optax, fedjax_value as fv
     >>> x, y = np.eye(2), np.arange(2)
@@ -53,14 +61,19 @@ def valued_by(
     >>> print(f"{run.ledger.total.sum():.3f} {gain:.3f}")
     0.255 0.255
     """
-    declared = methods.named("method", method, "update", "updates")
+    method = next((name for name, m in methods.METHODS.items() if m.fn is method), method)
+    if callable(method):
+        declared = methods.Method(name=getattr(method, "__name__", "given"), fn=method)
+    else:
+        declared = methods.named("method", method, "update", "updates")
     declared.check(1, options)
     validation, local = as_validation(validation), fed.local
     if fed.server_optimizer is not None and "linear" in declared.needs:
-        require((), method, "linear")
+        require((), declared.name, "linear")
     given = inspect.signature(declared.fn).bind_partial(None, **options)
     given.apply_defaults()
-    settings = signatures.described(**given.arguments | {"method": method, "metric": metric})
+    seen = given.arguments | options | {"method": method, "metric": metric}
+    settings = {"method": type(method).__name__} | signatures.described(**seen)
     settings["validation"] = fingerprint(validation)
     if declared.question == "updates":
         options["moving"] = lambda w: local.model.moving_part(w, validation[0], local.batch_size)

@@ -81,8 +81,15 @@ class Method:
     limit: Callable[..., Any] = lambda num_clients, **options: None
 
     def __call__(self, game: Any, key: Array, **options: Any) -> Estimate:
-        keyed = "key" in inspect.signature(self.fn).parameters
-        return self.fn(game, **options, **({"key": key} if keyed else {}))
+        _, *others = inspect.signature(self.fn).parameters.values()
+        # A user's function may have another name for it.
+        unset = [
+            p.name for p in others if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
+        ]
+        names = [p.name for p in others if p.name == "key"] or [
+            n for n in unset if n not in options
+        ]
+        return self.fn(game, **options, **dict.fromkeys(names[:1], key))
 
     def arguments(self, flags: Any = None) -> dict[str, Any]:
         """Its options, from an object with the flags as attributes, or else their defaults."""

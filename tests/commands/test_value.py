@@ -15,14 +15,14 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 
 import fedjax_value as fv
 from fedjax_value import cli
+from fedjax_value.client_value.tables.learners import Learning
 from fedjax_value.client_value.whole_run import archive
-from fedjax_value.commands import row_values
-from fedjax_value.commands.learners import Learning
 from fedjax_value.data.tables import folds
 from fedjax_value.data.tables.encoder import encoded
 from fedjax_value.data.tables.load import load_rows
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.results import tables
+from fedjax_value.sample_value import table_rows
 from tests.toys import brute_shapley, close
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def binary(table):
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_values, "_MOST_DRAWS", 4)
+    monkeypatch.setattr(table_rows, "_MOST_DRAWS", 4)
     monkeypatch.chdir(tmp_path)
     binary(made()).to_csv("t.csv", index=False)
 
@@ -131,9 +131,9 @@ def test_a_folder_of_tables_and_a_table_with_copies_give_the_clean_table_s_value
     parts[0].to_csv("each/007.csv", sep=";", decimal=",", index=False)
     parts[1].rename(columns=str.upper).to_parquet("each/<b>.parquet")
     parts[2].assign(id=parts[2]["id"].str[1:]).to_excel("each/=1+1.xlsx", index=False)
-    Path("each/late.ods").touch()
+    Path("each/plot.png").touch()
     pd.testing.assert_frame_equal(value(f"--data each {flags}"), clean)
-    assert "left out: late.ods" in capsys.readouterr().err and "late.ods" in page().split("<h2>")[0]
+    assert "left out: plot.png" in capsys.readouterr().err and "plot.png" in page().split("<h2>")[0]
 
     unlabelled = table[:1].assign(client="void", label="?")
     pd.concat([table, *[table[table["client"] == "007"]] * 4, unlabelled]).to_csv("t.csv")
@@ -143,6 +143,16 @@ def test_a_folder_of_tables_and_a_table_with_copies_give_the_clean_table_s_value
     assert "200 within a client, 0 across clients" in page()
     assert "200 rows earned nothing" in page("statements/000-007.html")
     assert "earned nothing" not in page("statements/001-b.html")
+
+
+def test_no_budget_is_shared_while_a_member_s_table_cannot_be_read(capsys):
+    Path("each").mkdir()
+    for name, (_, part) in zip("abc", binary(made()).groupby("client"), strict=True):
+        part.drop(columns="client").to_csv(f"each/{name}.csv", index=False)
+    Path("each/late.xls").touch()
+    assert "each/late.xls cannot be read" in refusal("--data each --budget 100", capsys)
+    value("--data each --repeats 1")
+    assert "late.xls" in page() and "late.xls" not in page("statements/000-a.html")
 
 
 def test_a_client_that_only_copies_earns_nothing_wherever_it_stands():
@@ -167,8 +177,8 @@ def test_the_stated_agreement_of_rows_is_near_that_of_another_seed(monkeypatch):
     table = made()
     table.assign(label=table.pop("score")).to_csv("t.csv", index=False)
     rows = load_rows(Path("t.csv"), "label", None, Reading())
-    monkeypatch.setattr(row_values, "_MOST_DRAWS", 8)
-    (one, stated), (other, _) = (row_values.valued(rows, rows, seed) for seed in (0, 1))
+    monkeypatch.setattr(table_rows, "_MOST_DRAWS", 8)
+    (one, stated), (other, _) = (table_rows.valued(rows, rows, seed) for seed in (0, 1))
     assert stated == pytest.approx(spearmanr(one, other).statistic, abs=0.15)
 
 
@@ -307,6 +317,12 @@ def test_predictions_from_elsewhere_and_the_coalitions_that_they_ask_for(predict
 def test_bad_predictions_are_refused_by_file(name, form, message, predicted, capsys):
     predicted(name, [0], form)
     assert message in refusal("--predictions p", capsys)
+
+
+def test_a_row_of_totals_in_the_sizes_is_no_client(predicted):
+    plain = value("--predictions p")
+    Path("p/sizes.csv").write_text(Path("p/sizes.csv").read_text() + "Total,150\n")
+    pd.testing.assert_frame_equal(value("--predictions p"), plain)
 
 
 def test_a_client_without_predictions_is_named(predicted, capsys):

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -143,6 +144,8 @@ def test_every_way_to_value_weigh_or_corrupt_has_a_signature_of_its_own():
         values = [None, value, own(fv.solo), own(fv.exact_shapley), tuned(0.3), tuned(0.5)]
         values += [named("solo"), named("duo"), named("duo", tau=0.3), named("duo", fewer)]
         values += [named("duo", metric=fv.auroc), named("duo", metric=halved), named("or")]
+        values += [named(lambda game: fv.solo(game)), named(lambda game, rng: fv.fedsv(game, rng))]
+        values += [named(functools.partial(fv.duo_shapley, tau=tau)) for tau in (0.6, 0.7)]
         policies = [ready.afedsv(participation=share) for share in (0.5, 1)]
         policies += [ready.afedsv_plus(participation=0.5)]
         policies += [ready.s_fedavg(participation=0.5, mix=mix) for mix in (None, 0.5)]

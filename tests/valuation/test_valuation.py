@@ -110,3 +110,15 @@ def test_clients_cannot_join_a_state_that_has_no_room_for_them():
     assert joined(lambda params, ids: np.zeros(())).ledger.ids == tuple("abc")
     with pytest.raises(fv.InputError, match="no enrol"):
         joined(lambda params, ids: np.zeros(len(ids)))
+
+
+def test_valued_by_takes_a_function_in_place_of_a_name():
+    def totals(method, **options):
+        value = fv.valued_by(method, FED, VALIDATION, fv.negative_loss, **options)
+        return fv.simulate(FED, model(), CLIENTS, KEY, rounds=1, value=value).ledger.total
+
+    close(totals(fv.duo_shapley, tau=0.5), totals("duo", tau=0.5))
+    close(totals(lambda game: fv.solo(game)), totals("solo"))
+    close(totals(lambda game, rng: fv.random_values(game, rng)), totals("random"))
+    with pytest.raises(fv.InputError, match="not 'whole-run'"):
+        totals(fv.whole_run_shapley)

@@ -32,10 +32,8 @@ def load_table(path: Path, name: str, label: str, client: str | None, reading: R
         raise InputError(f"{name} has too few rows for both training and testing")
     x, origins = encoder.encoded(rows, np.flatnonzero(~tested)), rows.origins[~tested]
     owners = origins["client"].to_numpy(str) if rows.clients else None
-    doubts = [*rows.doubts]
-    if gone := sorted(set(rows.clients) - set(origins["client"])):
-        doubts += [f"{path}: no training row is left of the clients {', '.join(map(repr, gone))}"]
-    for message in doubts:
+    if gone := ", ".join(map(repr, sorted(set(rows.clients) - set(origins["client"])))):
+        message = f"{path}: no training row is left of the clients {gone}"
         warnings.warn(message, ValuationWarning, stacklevel=3)
     places = {"id": origins["id"].to_numpy(object), "line": origins["line"].to_numpy()}
     train, test = (x[~tested], y[~tested]), (x[tested], y[tested])

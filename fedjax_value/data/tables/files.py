@@ -1,10 +1,11 @@
-"""A table from a CSV, Excel or Parquet file, or from a folder of its parts."""
+"""A table from a CSV, Excel or Parquet file, from a folder of its parts, or from a DataFrame."""
 
 import base64
 import contextlib
 import csv
 import dataclasses
 import gzip
+import io
 import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -67,6 +68,34 @@ def read_table(
             table = read(part, [n for n in required if key_of(n) not in map(key_of, cells)])
             tables.append(_with_partitions(table, cells))
     return _joined(path, tables)
+
+
+def read_frame(
+    frame: Any, name: str, required: Sequence[str], reading: Reading, as_text: Callable[[str], bool]
+) -> Table:
+    """A DataFrame, read as its CSV would be. A named index is a column, and rows count from 1."""
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"a table is a pandas DataFrame or a path, not a {type(frame).__name__}")
+    named = [level for level in frame.index.names if level is not None and level not in frame]
+    frame = frame.reset_index(named) if named else frame
+    header = [*map(title_of, frame.columns)]
+    _check_columns(path := Path(name), titles_of(path, header), required)
+    # A line break in a cell would shift the numbers of the rows after it.
+    text = frame.to_csv(header=header, index=False, lineterminator="\x1e")
+    text = text.replace("\r", " ").replace("\n", " ").replace("\x1e", "\n")
+    wanted = set(map(key_of, required))
+    how = required, lambda title: key_of(title) in wanted or as_text(title), reading
+    return delimited.read(path, io.StringIO(text), *how, Allowance(path, len(text)), range(2**62))
+
+
+def title_of(column: Any) -> str:
+    """A DataFrame's column name, as text."""
+    return " ".join(map(str, column)).strip() if isinstance(column, tuple) else str(column)
+
+
+def _check_columns(path: Path, titles: dict[str, str], required: Sequence[str]) -> None:
+    for name in (name for name in required if key_of(name) not in titles):
+        raise InputError(f"{path} has no column {name}, only {', '.join(titles.values()):.200}")
 
 
 def _with_partitions(table: Table, cells: dict[str, str]) -> Table:
@@ -155,10 +184,7 @@ def _parquet(
         frame = frame.rename_axis("index")
     frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
     titles = titles_of(path, [*map(str, frame.columns)])
-    if lacking := [name for name in required if key_of(name) not in titles]:
-        raise InputError(
-            f"{path} has no column {lacking[0]}, only {', '.join(titles.values()):.200}"
-        )
+    _check_columns(path, titles, required)
     if frame.empty:
         raise NoRowsError(f"{path} has no rows")
     kept = {key: "string" for key, title in titles.items() if verbatim(title)}

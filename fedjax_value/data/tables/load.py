@@ -1,10 +1,11 @@
-"""Labelled rows from one table, or from a folder with a table for each client."""
+"""Labelled rows from one table, or from a table for each client."""
 
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +15,21 @@ from fedjax_value.data.sources.files import TEST_SPLITS
 from fedjax_value.data.tables import columns as roles
 from fedjax_value.data.tables import serials
 from fedjax_value.data.tables.columns import Column
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.files import read_frame, read_table
 from fedjax_value.data.tables.reading import SUFFIXES, Reading, is_table
 from fedjax_value.data.tables.rows import NO_LABEL, Rows
 from fedjax_value.data.tables.table import Stack, Table, check_clients, composed, key_of
 
 _CLIENT_COLUMNS = ("client", "client_id")
 _DOCUMENTS = (".md", ".pdf", ".docx")
+# Any other file that cannot be read may be a client's table, and so stops a payout.
+_NO_TABLE = re.compile(
+    r"(?i).*\.(md|rst|pdf|docx?|odt|rtf|pptx?|png|jpe?g|gif|svg|py|pyc|ipynb|r|sh|ya?ml|toml|log)"
+    r"|readme|licen[cs]e|makefile"
+)
 _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
+FRAME = "DataFrame"
+"""What stands for the file's name of a table that has none."""
 _MOST_NOTED = 3
 # So many columns are turned into rows at once, to stay in the cache.
 _BLOCK = 32
@@ -49,27 +57,56 @@ def others_in(folder: Path, used: Sequence[Path]) -> list[str]:
     return [f"in {folder}, these are no tables, and are left out: {', '.join(names)}"] * bool(names)
 
 
+def read_sizes(path: Path, reading: Reading) -> tuple[dict[str, int], list[str]]:
+    """Each client's number of samples, without any row of their total; and notes on the reading."""
+    table, sizes = read_table(path, ("client", "samples"), reading), {}
+    counts, notes = table.counts("samples").tolist(), [*table.notes]
+    for row, (name, count) in enumerate(zip(table.text("client"), counts, strict=True)):
+        word = name.casefold().rstrip(":")
+        if word in (*_TOTALS, "", "all") and 2 * count == sum(counts):
+            notes.append(f"Line {table.lines[row]} of {path.name} is the total, and no client")
+        elif word in _TOTALS:
+            raise table.refuse("client", row, "looks like a row of totals: delete it")
+        elif not name or name in sizes:
+            raise table.refuse("client", row, "is listed twice" if name else "is empty")
+        else:
+            sizes[name] = count
+    return sizes, notes
+
+
 def load_rows(
-    path: Path,
+    source: Path | pd.DataFrame | Mapping[Any, pd.DataFrame],
     label: str,
     client: str | None,
     reading: Reading,
-    validation: Path | None = None,
+    validation: Path | pd.DataFrame | None = None,
 ) -> Rows:
     """Read, and leave out the rows with no label. Copies are still there.
 
-    In a folder, a file's name is its client, unless a `client` column is given.
+    In a folder or a dict, a table's name is its client, unless a `client` column is given.
     """
     reading.check_reading()
-    files, notes, doubts = {"": path}, [], []
-    if by_file := path.is_dir() and not is_table(path):
-        files = tables_in(path)
-        doubts += others_in(path, [*files.values()])
-        files, validation = _apart(path, files, validation)
-    as_text = roles.kept_as_text(reading, "split", *_CLIENT_COLUMNS)
-    required = [label, *filter(None, [client])]
-    training = Stack([read_table(file, required, reading, as_text) for file in files.values()])
-    extra = [read_table(validation, [label], reading, as_text)] if validation else []
+    files: dict[str, Any] = {"": source}
+    name, notes, skipped, unread = str(source) if isinstance(source, Path) else FRAME, [], [], []
+    if isinstance(source, Mapping):
+        check_clients(name, files := {str(key): table for key, table in source.items()})
+        if not files or "" in files or len(files) < len(source):
+            raise InputError("a dict of tables needs one or more, each with a name of its own")
+    elif isinstance(source, Path) and source.is_dir() and not is_table(source):
+        files = tables_in(source)
+        skipped = others_in(source, used := [*files.values()])
+        unread = [str(p) for p in _visible(source) if p not in used and _may_be_a_table(p)]
+        files, validation = _apart(source, files, validation)
+    by_file, as_text = "" not in files, roles.kept_as_text(reading, "split", *_CLIENT_COLUMNS)
+
+    def read(table: Any, title: str, *required: str | None) -> Table:
+        how = [*filter(None, required)], reading, as_text
+        return (
+            read_table(table, *how) if isinstance(table, Path) else read_frame(table, title, *how)
+        )
+
+    training = Stack([read(table, key or name, label, client) for key, table in files.items()])
+    extra = [] if validation is None else [read(validation, "validation", label)]
     stack, label = Stack([*training.tables, *extra]), key_of(label)
     if not (client or by_file):
         client = next((key for key in _CLIENT_COLUMNS if key in stack.first.columns), None)
@@ -109,7 +146,8 @@ def load_rows(
     clients = tuple(sorted(map(str, set(owners) - {""})))
     groups = _groups(stack, columns, owners.astype(object))
     parts = x, categories, labels, held, groups, pd.DataFrame(origins), clients
-    rows = Rows(str(path), *parts, (*columns.values(),), notes=(*said, *notes), doubts=(*doubts,))
+    told: Any = {"notes": (*said, *notes), "skipped": (*skipped,), "unread": (*unread,)}
+    rows = Rows(name, *parts, (*columns.values(),), **told)
     return rows.without(~labelled, NO_LABEL)
 
 
@@ -117,6 +155,13 @@ def _visible(folder: Path) -> list[Path]:
     """Excel marks a file that is open by another, whose name begins with ~$."""
     paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     return sorted(path for path in paths if path.name not in _MARKERS)
+
+
+def _may_be_a_table(path: Path) -> bool:
+    """A subfolder goes by its files, unless it holds our own results."""
+    if path.is_dir():
+        return not any(path.rglob("run.json")) and any(map(_may_be_a_table, _visible(path)))
+    return not _NO_TABLE.fullmatch(path.name)
 
 
 def _check_totals(stack: Stack, client: str | None, labelled: np.ndarray) -> None:
@@ -141,14 +186,19 @@ def _check_client_columns(stack: Stack, columns: dict[str, Column]) -> None:
             )
 
 
-def _apart(
-    folder: Path, files: dict[str, Path], validation: Path | None
-) -> tuple[dict[str, Path], Path | None]:
+def _apart(folder: Path, files: dict[str, Path], validation: Any) -> tuple[dict[str, Path], Any]:
     """The clients' tables, and the validation table, which may lie among them."""
+
+    def is_validation(file: Path) -> bool:
+        return isinstance(validation, Path) and file.samefile(validation)
+
     for name, file in files.items():
-        if name.casefold() in TEST_SPLITS and not (validation := validation or file).samefile(file):
-            raise InputError(f"{file} and {validation} both look like the validation table")
-    files = {name: f for name, f in files.items() if not (validation and f.samefile(validation))}
+        if name.casefold() in TEST_SPLITS and validation is None:
+            validation = file
+        elif name.casefold() in TEST_SPLITS and not is_validation(file):
+            other = validation if isinstance(validation, Path) else f"the {FRAME}"
+            raise InputError(f"{file} and {other} both look like the validation table")
+    files = {name: file for name, file in files.items() if not is_validation(file)}
     if not files:
         raise InputError(f"{folder} holds no client's table")
     return files, validation

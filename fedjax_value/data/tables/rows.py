@@ -34,7 +34,8 @@ class Rows:
         columns: What became of a table's columns.
         left_out: `ORIGINS` of the rows that are gone, `why`, and which row each is the `same_as`.
         notes: What else was done in reading, in sentences.
-        doubts: What may have cost a client its pay.
+        skipped: A sentence on the folder's files that were not read, if there are any.
+        unread: Those of them that may be a client's table.
     """
 
     name: str
@@ -50,7 +51,8 @@ class Rows:
         default_factory=lambda: pd.DataFrame(columns=[*ORIGINS, "why", "same_as"])
     )
     notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: Dataset) -> "Rows":
@@ -124,6 +126,13 @@ class Rows:
         )
         kept = self.without(gone, why[gone], places)
         return dataclasses.replace(kept, notes=self.notes + (note,) * bool(ordinary))
+
+    def warnings(self) -> list[str]:
+        """What may have cost a client its pay."""
+        gone = (
+            self.clients[place] for place in np.setdiff1d(range(len(self.clients)), self.owners)
+        )
+        return [*self.skipped, *(f"the client {name!r} has no row left" for name in gone)]
 
     def losses(self) -> list[str]:
         """A sentence for each reason for which rows were left out, with their clients."""

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import fedjax_value as fv
 from fedjax_value.data.tables import delimited, numerals
 from fedjax_value.data.tables.files import read_table
-from fedjax_value.data.tables.load import load_rows
+from fedjax_value.data.tables.load import load_rows, read_sizes
 from fedjax_value.data.tables.reading import Reading
 
 FRAME = pd.DataFrame(
@@ -213,7 +213,7 @@ def test_each_member_s_table_may_be_in_parts(tmp_path):
         in_parts(tmp_path / f"{client}{suffix}", own.drop(columns="client"))
     (tmp_path / "_SUCCESS").touch()
     assert cells_of(tmp_path) == EXPECTED
-    assert not load_rows(tmp_path, "label", None, Reading()).doubts
+    assert not load_rows(tmp_path, "label", None, Reading()).skipped
 
 
 def test_parts_that_are_not_one_table_are_refused(tmp_path):
@@ -351,3 +351,11 @@ def test_a_repeated_string_counts_for_each_row(encoding, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 10**6 - 1)
     with pytest.raises(fv.InputError, match="over the limit"):
         read_table(path, ["label"])
+
+
+def test_a_row_of_totals_among_sizes_is_dropped_if_it_adds_up_and_else_refused(tmp_path):
+    (path := tmp_path / "sizes.csv").write_text("client,samples\na,3\nb,4\nTOTAL:,7\n")
+    assert read_sizes(path, Reading())[0] == {"a": 3, "b": 4}
+    path.write_text("client,samples\nTotal,9\na,3\nb,4\n")
+    with pytest.raises(fv.InputError, match="line 2: client 'Total' looks like a row of totals"):
+        read_sizes(path, Reading())

@@ -1,4 +1,4 @@
-"""What `value` trains on a coalition's rows: scikit-learn's models, or ours by FedAvg.
+"""What is trained on a coalition's rows: scikit-learn's models, or ours by FedAvg.
 
 A learner serves one fold. Its outputs are a probability for each class, or a regression's values.
 """
@@ -11,20 +11,28 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import linen as nn
 
+from fedjax_value import models
 from fedjax_value.client_value.whole_run.trainer import Trainer, outputs_on
-from fedjax_value.commands.federation import MODELS, network
 from fedjax_value.core import metrics
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.core.ids import Roster
+from fedjax_value.core.model import Apply
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.tables import folds
 from fedjax_value.data.tables.encoder import encoded
 from fedjax_value.data.tables.folds import Fold
 from fedjax_value.data.tables.rows import Rows
-from fedjax_value.sample_value.linear import linear_influence
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import fedavg
+
+MODELS: dict[str, Callable[[int], nn.Module]] = {
+    "mlp": models.MLP,
+    "narrow-mlp": functools.partial(models.MLP, hidden=(32, 32)),
+    "cnn": models.duo_cnn,
+    "small-cnn": models.ripple_cnn,
+}
 
 POOLED = {
     ("linear", False): "logistic regression",
@@ -40,6 +48,13 @@ _UNSEEN = 0.01
 _FEWEST_THREADED = 2**20
 # Up to so many products in a Hessian, Newton's method is quicker than L-BFGS: twice, at 500 rows.
 _MOST_NEWTON = 2**23
+
+
+@functools.cache
+def network(model: str, num_classes: int) -> tuple[Any, Apply]:
+    """A model's `init` and `apply`, made once, so that later runs find their programs compiled."""
+    network = MODELS[model](num_classes)
+    return jax.jit(network.init), network.apply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,30 +136,17 @@ class Pooled:
         for members in masks:
             own = training[members[self.rows.owners[training]]]
             self.on_progress(len(own) / len(training))
-            model = self._fitted(own)
+            model = self.fitted(own)
             with self._threads():
                 found = self._predicted(model, x_val)
             yield found
-
-    def row_values(self) -> np.ndarray:
-        """The linear model's `linear_influence`, for the fold's training rows."""
-        rows, model = self.rows, self._fitted(self.fold.training)
-
-        def parts(chosen: np.ndarray) -> Any:
-            x, y = self.x[chosen], rows.y[chosen]
-            if rows.regression:
-                return x, model.predict(x)[:, None], y[:, None]
-            kept = slice(len(model.classes_) == 2, None)
-            return x, model.predict_proba(x)[:, kept], (y[:, None] == model.classes_)[:, kept] * 1.0
-
-        data = parts(self.fold.training), parts(self.fold.validation)
-        return linear_influence(*data, getattr(model, "alpha_", 1.0), not rows.regression)
 
     def _threads(self) -> Any:
         """A small fit's threads only wait for each other, and for long if the machine is busy."""
         return _pools().limit(limits=1 if self.x.size < _FEWEST_THREADED else None)
 
-    def _fitted(self, own: np.ndarray) -> Any:
+    def fitted(self, own: np.ndarray) -> Any:
+        """The model of those rows."""
         from sklearn import dummy, ensemble, exceptions, linear_model  # Slow to import.
 
         regression, y = self.rows.regression, self.rows.y[own]

@@ -1,36 +1,28 @@
-"""`value --rows`: what each row did for the model that everybody trains."""
+"""What each row of a table did for the model that everybody trains."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedjax_value.client_value.tables.learners import Pooled
 from fedjax_value.client_value.whole_run.scoring import LEAST_PROBABILITY
-from fedjax_value.commands import console
-from fedjax_value.commands.learners import Pooled
 from fedjax_value.data.tables import folds
 from fedjax_value.data.tables.rows import ORIGINS, Rows
-from fedjax_value.results import scores, tables
-from fedjax_value.results.about import About
+from fedjax_value.sample_value.linear import linear_influence
 
-_SHOWN = 5
 # The folds are drawn anew until another seed would agree this well, or for so many rows in all.
 _ENOUGH_AGREEMENT, _MOST_DRAWS, _MOST_ROWS = 0.9, 128, 100_000
 
 
-def write(options: Any, rows: Rows, out: Path) -> dict[str, Any]:
-    """Write `rows.csv`, and return what `About` has to say of it."""
+def row_values(options: Any, rows: Rows) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table of `rows.csv`, and what `About` has to say of it."""
     own = rows.take(np.flatnonzero(~rows.held))
     (values, agreement), losses = valued(rows, own, options.seed), held_out_losses(options, own)
     table = own.origins.assign(label=own.labels, value=values, loss=losses, left_out="")
     gone = rows.left_out[rows.left_out["client"] != ""]
     gone = gone[ORIGINS].assign(value=0.0, left_out=gone["why"].to_numpy())
     whole = pd.concat([table.astype({"label": object}), gone]) if len(gone) else table
-    tables.write(whole.sort_values(["file", "line"]), out / "rows.csv")
-    shown = table.nsmallest(_SHOWN, "value").drop(columns="left_out")
-    shown = shown.drop(columns=["file"] * (table["file"].nunique() == 1))
-    console.show_table(shown, "The least helpful rows")
     model = "the" if options.learner == "linear" else "a linear"
     change = (
         "squared error would rise"
@@ -38,8 +30,7 @@ def write(options: Any, rows: Rows, out: Path) -> dict[str, Any]:
         else "probability of the right class would fall"
     )
     words = f"To first order, how much {model} model's mean validation {change} without it"
-    console.show_agreement(About("", agreement=agreement))
-    return {"row_values": words, "agreement": agreement}
+    return whole.sort_values(["file", "line"]), {"row_values": words, "agreement": agreement}
 
 
 def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
@@ -50,15 +41,16 @@ def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
     wrong labels, so the values are always the linear model's.
     """
     if rows.held.any():
-        return Pooled("linear", rows, folds.split(rows, seed)[0][0]).row_values(), None
+        return _influence(rows, folds.split(rows, seed)[0][0]), None
     values, uses, agreement = *np.zeros((2, 2, len(own.y))), 0.0
     for draw in range(2 * max(min(_MOST_DRAWS, _MOST_ROWS // len(own.y)) // 2, 1)):
         for fold in folds.crossed(own, seed, draw):
-            values[draw % 2, fold.training] += Pooled("linear", own, fold).row_values()
+            values[draw % 2, fold.training] += _influence(own, fold)
             uses[draw % 2, fold.training] += 1
         if draw % 2:
             # Spearman and Brown's formula goes from the halves' agreement to that of two wholes.
-            halves = max(np.nan_to_num(scores.spearman(*values / np.maximum(uses, 1))), 0)
+            means = pd.DataFrame((values / np.maximum(uses, 1)).T)
+            halves = max(np.nan_to_num(means.corr("spearman").to_numpy()[0, 1]), 0)
             agreement = float(2 * halves / (1 + halves))
             if agreement >= _ENOUGH_AGREEMENT and (draw > 4 or not folds.is_small(own)):
                 break
@@ -78,3 +70,19 @@ def held_out_losses(options: Any, own: Rows) -> np.ndarray:
                 right = found[np.arange(len(y)), y]
                 losses[fold.validation] -= np.log(np.maximum(right, LEAST_PROBABILITY))
     return losses / options.repeats
+
+
+def _influence(rows: Rows, fold: folds.Fold) -> np.ndarray:
+    """The linear model's `linear_influence`, for the fold's training rows."""
+    learner = Pooled("linear", rows, fold)
+    model = learner.fitted(fold.training)
+
+    def parts(chosen: np.ndarray) -> Any:
+        x, y = learner.x[chosen], rows.y[chosen]
+        if rows.regression:
+            return x, model.predict(x)[:, None], y[:, None]
+        kept = slice(len(model.classes_) == 2, None)
+        return x, model.predict_proba(x)[:, kept], (y[:, None] == model.classes_)[:, kept] * 1.0
+
+    data = parts(fold.training), parts(fold.validation)
+    return linear_influence(*data, getattr(model, "alpha_", 1.0), not rows.regression)

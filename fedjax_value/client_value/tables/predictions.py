@@ -1,4 +1,4 @@
-"""`value --predictions`: a folder with the validation outputs of models that any tool trained."""
+"""A folder with the validation outputs of models that any tool trained."""
 
 import dataclasses
 import functools
@@ -11,20 +11,18 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.client_value.whole_run.study import TrainingError, WholeRunStudy, check_study
-from fedjax_value.commands import console
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.data.tables.files import read_table
-from fedjax_value.data.tables.load import others_in, tables_in
+from fedjax_value.data.tables.load import others_in, read_sizes, tables_in
 from fedjax_value.data.tables.outputs import Answers
 from fedjax_value.data.tables.table import check_clients, key_of
-from fedjax_value.results import tables
 from fedjax_value.training.checkpoint import fingerprint
 
 _JOINT = ("joint", "all", "everybody")
 # Without --trainings, coalitions are named for so many more.
 _MORE_TRAININGS = 3
-_SHOWN, _LONGEST_NAME = 5, 200
+_LONGEST_NAME = 200
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +41,11 @@ class Predictions:
     def digest(self) -> str:
         text = repr([self.sizes, self.kind, fingerprint([self.y, *self.told.values()])])
         return hashlib.sha256(text.encode()).hexdigest()
+
+    def warnings(self) -> list[str]:
+        """What a user must be told."""
+        empty = (name for name, size in self.sizes.items() if not size)
+        return [f"the client {name!r} is excluded for having no samples" for name in empty]
 
     def study(self, options: Any) -> WholeRunStudy:
         """A study that has been told it all, and has some budget left."""
@@ -63,19 +66,23 @@ class Predictions:
 
 
 def read(options: Any) -> Predictions:
-    """Read the folder, and print what was made of it."""
+    """Read the folder `options.predictions`."""
     if not (folder := options.predictions).is_dir():
         raise InputError(f"no such folder: {folder}")
     files = tables_in(folder)
     notes = [note[0].upper() + note[1:] for note in others_in(folder, [*files.values()])]
     files = {key_of(name): path for name, path in files.items()}
-    labels = options.validation or files.get("labels")
-    if not labels or "sizes" not in files:
+    labels = files.get("labels") if options.validation is None else options.validation
+    if not isinstance(labels, Path) or "sizes" not in files:
         raise InputError(
             f"{folder} needs the tables labels, with the column {options.label_column}, and sizes, "
             "with the columns client and samples"
         )
-    answers, sizes = Answers(labels, options.label_column, options), _sizes(files["sizes"], options)
+    answers = Answers(labels, options.label_column, options)
+    sizes, of_sizes = read_sizes(files["sizes"], options)
+    check_clients(files["sizes"], sizes := dict(sorted(sizes.items())))
+    if not any(sizes.values()):
+        raise InputError(f"{files['sizes']}: no client has any samples")
     listed = _listed(files["coalitions"], options) if "coalitions" in files else {}
     coalitions: dict[bytes, tuple[Path, np.ndarray]] = {}
     for name, path in files.items():
@@ -96,51 +103,24 @@ def read(options: Any) -> Predictions:
             f"{folder} has no predictions named {', '.join(lacking)}: the values need each "
             "client's own model, and the joint one"
         )
-    for name in np.array([*sizes])[~counted]:
-        console.say(
-            f"warning: the client {str(name)!r} is excluded for having no samples", error=True
-        )
     kind, found, said = answers.outputs([path for path, _ in coalitions.values()], options.outputs)
     told = {path: (members, found[path]) for path, members in coalitions.values()}
-    notes = *answers.notes, *said, *notes
-    console.say(
-        f"Predictions: {len(told)} models of {len(sizes)} clients, on {len(answers.y):,} rows"
-    )
-    for note in notes:
-        console.say(f"  {note}")
+    notes = *answers.notes, *said, *of_sizes, *notes
     return Predictions(str(folder), sizes, answers.y, answers.class_names, kind, told, notes)
 
 
-def advise(study: WholeRunStudy, out: Path) -> None:
-    """Write `next.csv`, with the coalitions that are most worth training, and print the first."""
+def next_coalitions(study: WholeRunStudy) -> pd.DataFrame:
+    """The table of `next.csv`: the coalitions that are most worth training."""
     wanted = study.ask()
     members = ["+".join(np.array(study.ids)[mask]) for mask in wanted]
     costs = wanted @ study.sizes / study.sizes.sum()
-    table = pd.DataFrame({"file": [*map(_file_name, members)], "members": members, "cost": costs})
-    tables.write(table, out / "next.csv")
-    if len(table):
-        title = "Most worth training next (cost in whole trainings; all are in next.csv)"
-        console.show_table(table.head(_SHOWN)[["members", "cost"]], title)
+    return pd.DataFrame({"file": [*map(_file_name, members)], "members": members, "cost": costs})
 
 
 def _file_name(members: str) -> str:
     if len(members.encode()) <= _LONGEST_NAME and not set(members) & set('/\\:*?"<>|'):
         return f"{members}.csv"
     return f"coalition-{hashlib.sha256(members.encode()).hexdigest()[:8]}.csv"
-
-
-def _sizes(path: Path, options: Any) -> dict[str, int]:
-    table = read_table(path, ("client", "samples"), options)
-    names, rows = table.text("client"), {}
-    for note in table.notes:
-        console.say(note)
-    for row, name in enumerate(names):
-        if not name or rows.setdefault(name, row) != row:
-            raise table.refuse("client", row, "is listed twice" if name else "is empty")
-    check_clients(path, names)
-    if not (counts := table.counts("samples")).any():
-        raise InputError(f"{path}: no client has any samples")
-    return dict(sorted(zip(names, counts.tolist(), strict=True)))
 
 
 def _listed(path: Path, options: Any) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""What each client's rows of a table were worth: the learners, the folds and the study."""
