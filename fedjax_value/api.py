@@ -249,10 +249,11 @@ def value_table(
         for warning in source.warnings():
             warnings.warn(warning, ValuationWarning, stacklevel=2)
         given = given.settled(source)
+        store = None
         if checkpoint is not None and not given.predictions:
-            same = given.learning_for(source) | {"seed": given.seed}
-            checkpoint = as_checkpoint(checkpoint).including(table=source.digest, **same)
-        return value_source(given, source, checkpoint, progress)
+            same = given.learning_for(source) | {"seed": given.seed, "table": source.digest}
+            store = as_checkpoint(checkpoint).including(**same)
+        return value_source(given, source, store, progress)
     except InputError as error:
         error.args = (study.as_keywords(str(error)),)
         raise

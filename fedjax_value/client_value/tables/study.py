@@ -76,7 +76,7 @@ class TableOptions(Reading, Learning, Source):
     def of(cls, **given: Any) -> "TableOptions":
         """From Python's forms: paths, lists, a metric's function, and columns of any name."""
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-        names = {named.metric: name for name, named in METRICS.items()}
+        names: Any = {named.metric: name for name, named in METRICS.items()}
         for name, value in given.items():
             if name not in defaults:
                 raise InputError(f"there is no option {name}, only {', '.join(defaults)}")
@@ -116,10 +116,9 @@ class TableOptions(Reading, Learning, Source):
     def load(self) -> Rows:
         """The distinct rows, client by client."""
         data: Any = self.data
-        path = Path(data).expanduser() if isinstance(data, str) and data else None
-        if not isinstance(data, str) or (path and (is_table(path) or _is_folder_of_tables(path))):
-            columns = self.label_column, self.client_column
-            rows = load_rows(path or data, *columns, self, self.validation)
+        path = Path(data).expanduser() if isinstance(data, str) else data
+        if not isinstance(data, str) or (data and _holds_tables(path)):
+            rows = load_rows(path, self.label_column, self.client_column, self, self.validation)
         elif self.validation is not None:
             raise InputError("--validation is for tables: give images a test split of their own")
         elif (images := load_dataset(data)).owners is None:
@@ -230,8 +229,8 @@ def table_study(
     return study
 
 
-def _is_folder_of_tables(path: Path) -> bool:
-    return path.is_dir() and bool(tables_in(path)) and not has_class_folders(path)
+def _holds_tables(path: Path) -> bool:
+    return is_table(path) or bool(path.is_dir() and tables_in(path) and not has_class_folders(path))
 
 
 def _check_rows(rows: Rows) -> None:

@@ -86,8 +86,7 @@ def _job(train: Any, names: list[Any], seed: int, seeds: int) -> functools.parti
     """The call, in a form that a process can be sent. Only a `train` that wants a seed gets it."""
     if not callable(train):
         raise InputError(f"train is a function of a list of names, not {train!r:.40}")
-    _, *others = [*inspect.signature(train).parameters.values()] or [None]
-    for other in others:
+    for other in [*inspect.signature(train).parameters.values()][1:]:
         required = other.default is other.empty and other.kind < other.VAR_POSITIONAL
         if other.name == "seed" and other.kind != other.POSITIONAL_ONLY:
             wanted = other.default is other.empty or seeds > 1

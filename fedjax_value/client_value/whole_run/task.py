@@ -84,7 +84,7 @@ class Task:
 
     def _predicted(self, given: Any) -> tuple[np.ndarray, list[Any] | None]:
         """The outputs, and the classes of their columns if those are named."""
-        if (callable(given) or hasattr(given, "predict")) and self.x is None:
+        if self.x is None and _is_model(given):
             raise InputError("it is a model, which needs the validation inputs: pass x_val=")
         if self.kind != "values" and hasattr(given, "classes_"):
             found = _probabilities(given, self.x)
@@ -141,6 +141,10 @@ def _array(given: Any) -> np.ndarray:
     """pandas holds text, and numbers that may be missing, as objects."""
     array = trees.as_numpy(given)
     return np.array(array.tolist()) if array.dtype == object else array
+
+
+def _is_model(given: Any) -> bool:
+    return callable(given) or hasattr(given, "predict")
 
 
 def _probabilities(model: Any, x: Any) -> np.ndarray:
