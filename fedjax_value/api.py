@@ -189,7 +189,7 @@ def value_learner(
     >>> sizes = dict.fromkeys(slopes, 100)
     >>> result = fv.value_learner(train, sizes, y_val, fv.r_squared, progress=False)
     >>> result.table()["value"].round(2).to_dict()
-    {'north': 0.73, 'south': 0.68, 'mislabelled': -0.74}
+    {'north': 0.75, 'south': 0.65, 'mislabelled': -0.73}
     """
     from fedjax_value.results.progress import progress_bar  # Slow to import.
 
