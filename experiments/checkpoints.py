@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from common import cases
+from common import jobs
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -30,7 +30,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoints(Resuming, flipped.Flipped):
-    """Train, keep only the models, and hold the values from those against exact influence."""
+    """Train, keep only the models, and compare the values from those with exact influence."""
 
     cases: tuple[str, ...] = tuple(CASES)
     """sgd: as the flags say. one-epoch: at rate 0.05 and batch 32. momentum: 0.9, at 0.005. adam:
@@ -39,7 +39,7 @@ class Checkpoints(Resuming, flipped.Flipped):
     """How many seeds, counting from --seed."""
 
 
-def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterator[dict[str, Any]]:
+def measure(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterator[dict[str, Any]]:
     """A row for each thing that may be known of the run, or asked of it."""
     _, f, bad = flipped.build(options, dataset, seed)
     names = "learning_rate", "batch_size", "local_epochs", "participation"
@@ -98,8 +98,8 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
 
 
 def main(given: Checkpoints) -> None:
-    options = cases.checked(given, CASES)
-    cases.run("checkpoints", options, measured, by="asked")
+    options = jobs.check_cases(given, CASES)
+    jobs.run_cases("checkpoints", options, measure, by="asked")
 
 
 if __name__ == "__main__":

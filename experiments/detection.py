@@ -5,12 +5,11 @@ import functools
 from typing import Any
 
 import numpy as np
-from common import curves, rules, study
+from common import curves, federations, study
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.federation import federate
 from fedjax_value.commands.options import check_counts, names, with_preset
 from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import scores
@@ -20,7 +19,7 @@ PRESETS = {
     "paper": {"data": "fashion_mnist", "model": "cnn", "rounds": 200},
 }
 OFFENDERS = ("noise", "closed-set", "zero", "copied", "stale")
-RIVALS = ("duo", "fitted", "first-order")
+BASELINES = ("duo", "fitted", "first-order")
 RARE = 0.1
 """A class is rare if it has under this share of the largest one's samples."""
 
@@ -51,12 +50,10 @@ def federation(options: Any, dataset: fv.Dataset, offender: str, tail: float, se
     """Noisy users have no data, as in duo.py. The other offenders hold their share of it."""
     bad = np.arange(options.users * 3 // 2) >= options.users
     empty = bad.sum() if offender == "noise" else 0
-    split = functools.partial(
-        fv.dirichlet_partition, num_clients=len(bad) - empty, concentration=options.gamma
-    )
-    f = federate(dataset, options.model, split, seed, empty_clients=empty, samples=options.samples)
+    who = options.model, len(bad) - empty, options.gamma, seed
+    f = federations.dirichlet(dataset, *who, empty_clients=empty, samples=options.samples)
     fed = options.fedavg(f)
-    f, _ = rules.corrupted(f, fed, seed, fv.scenarios.long_tail(ratio=tail))
+    f, _ = federations.corrupted(f, fed, seed, fv.scenarios.long_tail(ratio=tail))
     if offender == "noise":
         size = max(1, round(f.clients.num_samples / options.users))
         step = fv.scenarios.noisy_users(bad, sigma=options.sigma, size=size)
@@ -67,7 +64,7 @@ def federation(options: Any, dataset: fv.Dataset, offender: str, tail: float, se
         step = fv.scenarios.free_riders(offender, bad, train=train if offender == "stale" else None)
     counts = f.class_counts()
     rare = 2 * counts[:, counts.sum(0) < RARE * counts.sum(0).max()].sum(1) > counts.sum(1)
-    return fed, *rules.corrupted(f, fed, seed, step), bad, rare & ~bad
+    return fed, *federations.corrupted(f, fed, seed, step), bad, rare & ~bad
 
 
 def main(given: Detection) -> None:
@@ -84,13 +81,13 @@ def main(given: Detection) -> None:
     @functools.lru_cache(1)
     def measure(**setting: Any) -> Any:
         fed, f, scenario, bad, rare = federation(options, dataset, **setting)
-        value = methods.together(["alignment", *RIVALS], methods.Settings(tau=0.3), f.game)
+        value = methods.together(["alignment", *BASELINES], methods.Settings(tau=0.3), f.game)
         hooks = {"rounds": options.rounds, "corrupt": scenario.corrupt, "value": value}
         run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=shelf.checkpoint, **hooks)
         screen = fv.Screen.start(len(bad), dataset.num_classes)
         for entry in run.history:
             screen = screen.record(entry.estimates["alignment"], entry.cohort)
-        found = {name: run.ledgers[name].total for name in RIVALS}
+        found = {name: run.ledgers[name].total for name in BASELINES}
         found |= {"screen": screen.scores, "duo": run.ledgers["duo"].average}
         seen = np.asarray(screen.rounds) > 0  # A long tail can leave a user with no sample.
         return {k: np.asarray(v)[seen] for k, v in found.items()}, bad[seen], rare[seen]
@@ -111,7 +108,7 @@ def main(given: Detection) -> None:
     jobs = study.grid(
         offender=options.offenders,
         tail=options.tails,
-        score=["screen", *RIVALS],
+        score=["screen", *BASELINES],
         seed=options.seeds,
     )
     summary, _ = study.complete(shelf, jobs, run, ("offender", "tail", "seed"))

@@ -4,9 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-import json
 import shutil
-import subprocess
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,15 +13,15 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from common import federations
 from common.curves import lines
-from common.jobs import work_through
-from common.recording import Recording
+from common.jobs import run_jobs
+from common.reference import TabulatedGame, shapiq
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.client_value.tables.learners import MODELS
 from fedjax_value.commands import console, methods
-from fedjax_value.commands.federation import Federation, federate
 from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed, with_preset
 from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import folder, plots, scores, tables
@@ -71,62 +69,41 @@ class Fidelity(Resuming, Options):
     """ten: the Python of an environment with shapiq 1.8 and xgboost, to run its estimators too."""
 
 
-def recordings(
+def tabulate(
     options: Fidelity, dataset: fv.Dataset, users: int, gamma: float, rounds: list[int]
-) -> list[Recording]:
+) -> list[TabulatedGame]:
     """The games of the given rounds of one run, with every coalition evaluated."""
-    shape = (
-        options.model,
-        options.samples,
-        options.validation_rows,
-        options.seed,
-        users,
-        float(gamma),
-    )
-    stem = "-".join(map(str, (dataset.digest[:12], *shape)))
+    sizes = {"samples": options.samples, "validation_rows": options.validation_rows}
+    name = dataset.digest[:12], options.model, *sizes.values(), options.seed, users, float(gamma)
+    stem = "-".join(map(str, name))
     paths = [options.cache / f"{stem}-{t}.npz" for t in rounds] if options.cache else []
     if paths and all(path.exists() for path in paths):
-        return [Recording.load(path) for path in paths]
-    split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=gamma)
-    f: Federation = federate(
-        dataset,
-        options.model,
-        split,
-        options.seed,
-        samples=options.samples,
-        validation_rows=options.validation_rows,
-    )
-
-    def record(report: fv.Report) -> Recording | None:
-        r = report.round
-        if int(r.index) in rounds:
-            return Recording.of(fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation))
-
-    fed = fv.fedavg(f.apply, learning_rate=0.05, batch_size=64, local_epochs=1)
-    run = fv.simulate(fed, f.params, f.clients, f.key, rounds=max(rounds) + 1, on_round=record)
-    found = [run.history[t].notes for t in rounds]
-    for recording, path in zip(found, paths, strict=False):
+        return [TabulatedGame.load(path) for path in paths]
+    f = federations.dirichlet(dataset, options.model, users, gamma, options.seed, **sizes)
+    fed = federations.fedavg(f)
+    found = federations.at_rounds(fed, f, rounds, lambda round: TabulatedGame.of(f.game(round)))
+    for tabulated, path in zip(found, paths, strict=False):
         path.parent.mkdir(parents=True, exist_ok=True)
-        recording.save(path)
+        tabulated.save(path)
     return found
 
 
 def five(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[str, Any]]:
     """The distance of each method's moving average from that of the exact values."""
     averages = dict.fromkeys(FIGURE_8, 0.0)
-    for t, recording in enumerate(recordings(options, dataset, 5, gamma, [*range(options.rounds)])):
+    for t, tabulated in enumerate(tabulate(options, dataset, 5, gamma, [*range(options.rounds)])):
         key = jax.random.fold_in(jax.random.key(options.seed), t)
         for name in FIGURE_8:
-            estimate = methods.BY_ROUND[name](recording.output_game(), key, SETTINGS)
+            estimate = methods.BY_ROUND[name](tabulated.output_game(), key, SETTINGS)
             averages[name] = fv.moving_average(averages[name], estimate.values)
     for name in FIGURE_8[1:]:
         distance = scores.cosine_distance(averages[name], averages["mr"])
         yield {"gamma": gamma, "method": name, "cosine_distance": distance}
 
 
-def contenders(recording: Recording) -> Iterator[tuple[str, Any, Callable]]:
+def estimators(tabulated: TabulatedGame) -> Iterator[tuple[str, Any, Callable]]:
     """Each method at each budget, as a function from a key to an estimate."""
-    game, outputs = recording.game(), recording.output_game()
+    game, outputs = tabulated.game(), tabulated.output_game()
     for name in ("solo", "loo", "duo", "complementary", "permutation", "tmc", "gtg"):
         chosen = outputs if name == "duo" else game
         yield name, "default", functools.partial(methods.BY_ROUND[name], chosen, s=SETTINGS)
@@ -142,33 +119,31 @@ def contenders(recording: Recording) -> Iterator[tuple[str, Any, Callable]]:
         yield "sampled", budget, functools.partial(fv.sampled_shapley, game, evaluations=budget)
 
 
-def peers(python: Path, recording: Recording, keys: jax.Array) -> Iterator[tuple]:
+def peers(python: Path, tabulated: TabulatedGame, keys: jax.Array) -> Iterator[tuple]:
     """Each draw of shapiq's estimators: its name, budget, values and distinct coalitions."""
-    table = (recording.values - recording.values[0]).tolist()
+    table = (tabulated.values - tabulated.values[0]).tolist()
     game = {"table": table, "budgets": BUDGETS, "estimators": PEERS}
     asked = [game | {"seed": int(jax.random.bits(key)) // 2} for key in keys]
-    command = [python, Path(__file__).parent / "common/shapiq_peer.py"]
-    answers = json.loads(subprocess.check_output(command, input=json.dumps(asked).encode()))
-    for name, budget, values, evaluations in itertools.chain(*answers):
+    for name, budget, values, evaluations in itertools.chain(*shapiq(python, asked)):
         yield f"shapiq {name}", budget, np.array(values), evaluations
 
 
-def draws(options: Fidelity, recording: Recording) -> Iterator[tuple]:
+def draws(options: Fidelity, tabulated: TabulatedGame) -> Iterator[tuple]:
     """As `peers`, for every method."""
     keys = jax.random.split(jax.random.key(options.seed), options.repeats)
-    for name, budget, run in contenders(recording):
+    for name, budget, run in estimators(tabulated):
         for estimate in map(run, keys):
             yield name, budget, estimate.values, estimate.evaluations
     if options.peer:
-        yield from peers(options.peer, recording, keys)
+        yield from peers(options.peer, tabulated, keys)
 
 
 def ten(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[str, Any]]:
     """Each method's error on an early round and a late one."""
     rounds = sorted({1, options.late})
-    for t, recording in zip(rounds, recordings(options, dataset, 10, gamma, rounds), strict=True):
-        exact = recording.exact
-        for name, budget, values, evaluations in draws(options, recording):
+    for t, tabulated in zip(rounds, tabulate(options, dataset, 10, gamma, rounds), strict=True):
+        exact = tabulated.exact
+        for name, budget, values, evaluations in draws(options, tabulated):
             yield {
                 "gamma": gamma,
                 "round": t,
@@ -263,7 +238,7 @@ def main(given: Fidelity) -> None:
     jobs = [(f"{part}, gamma {g:g}", functools.partial(rows, part, g)) for part, g in grid]
     with folder.resumable("fidelity", options, dataset, page=False) as (out, _, checkpoint):
         found = collections.defaultdict(list)
-        for (part, _), made in zip(grid, work_through("run", jobs, checkpoint), strict=True):
+        for (part, _), made in zip(grid, run_jobs("run", jobs, checkpoint), strict=True):
             found[part] += made
         for part, made in found.items():
             tables.write(pd.DataFrame(made), out / f"{part}.csv")

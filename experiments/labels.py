@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from common import cases, sample_peers
+from common import jobs, sample_peers
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -32,7 +32,7 @@ RARE, RARE_SHARE = (4, 6), 0.15
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Labels(Resuming, flipped.Flipped):
-    """Spoil some labels in several ways, and see which score finds them."""
+    """Corrupt some labels in several ways, and see which score finds them."""
 
     cases: tuple[str, ...] = tuple(CASES)
     """flipped: to random classes. even: the same with no skew. long: 80 rounds at rate 0.05, with
@@ -46,7 +46,7 @@ class Labels(Resuming, flipped.Flipped):
     """The Python of an environment with pyDVL and kronfluence, to run those too."""
 
 
-def spoiled(options: Any, case: str, f: Any, seed: int) -> tuple[fv.Clients, np.ndarray]:
+def mislabelled(options: Any, case: str, f: Any, seed: int) -> tuple[fv.Clients, np.ndarray]:
     """The clients of a case, and their samples' true classes."""
     x, y, owners = jax.device_get((f.clients.x, f.clients.y, f.clients.owners))
     truth, rng = f.dataset.y_train[f.rows], np.random.default_rng(seed)
@@ -62,11 +62,11 @@ def spoiled(options: Any, case: str, f: Any, seed: int) -> tuple[fv.Clients, np.
     return fv.Clients.from_arrays((x[own], y[own]) for own in parts), truth[np.concatenate(parts)]
 
 
-def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterator[dict[str, Any]]:
+def measure(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterator[dict[str, Any]]:
     """A row for each method."""
     options = dataclasses.replace(options, **CASES[case])
     fed, f, _ = flipped.build(options, dataset, seed)
-    clients, truth = spoiled(options, case, f, seed)
+    clients, truth = mislabelled(options, case, f, seed)
 
     def timed(run: Any, rounds: int) -> tuple[Any, float]:
         began, found = time.process_time(), run(fed, f.params, clients, f.key, rounds=rounds)
@@ -79,10 +79,8 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
         plain += timed(fv.simulate, options.rounds)[1] / options.turns
         found, seconds = timed(fv.label_scores, options.rounds)
         ours += seconds / options.turns
-    methods, bad = (
-        {OURS: (found.values, ours), BASELINE: (-found.loss, plain)},
-        found.labels != truth,
-    )
+    methods = {OURS: (found.values, ours), BASELINE: (-found.loss, plain)}
+    bad = found.labels != truth
     if options.peer:
         names = sample_peers.KNN, sample_peers.OOB, sample_peers.SELF
         data = (clients.x, clients.y), f.validation
@@ -101,11 +99,11 @@ def measured(options: Any, dataset: fv.Dataset, case: str, seed: int) -> Iterato
 
 
 def main(given: Labels) -> None:
-    options = cases.checked(given, CASES)
+    options = jobs.check_cases(given, CASES)
     check_count("--turns", options.turns)
     if options.peer and options.model not in ("mlp", "narrow-mlp"):
         raise InputError("--peer needs --model mlp or narrow-mlp, which kronfluence is given")
-    cases.run("labels", options, measured, by="method")
+    jobs.run_cases("labels", options, measure, by="method")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,6 @@ import dataclasses
 import functools
 import inspect
 import pydoc_data.topics
-import resource
-import sys
 import time
 import tokenize
 from collections.abc import Callable
@@ -23,6 +21,7 @@ import numpy as np
 import peft
 import torch
 import transformers
+from common import timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -35,12 +34,20 @@ WIDTH, BATCH = 64, 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Lora:
-    """Tune adapters on a language model by FedAvg, and value the rounds and the clients' data."""
+class Tuning:
+    """The flags that this script shares with lora_samples.py."""
 
     model: str = "distilbert/distilgpt2"
     """A causal language model's name or folder."""
     rounds: int = 2
+    seed: int = 0
+    overwrite: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lora(Tuning):
+    """Tune adapters on a language model by FedAvg, and value the rounds and the clients' data."""
+
     rows: int = 16
     """Each client's rows of 64 tokens."""
     validation_tokens: int = 4000
@@ -49,9 +56,7 @@ class Lora:
     learning_rate: float = 3e-3
     check: bool = False
     """Set the last round's values against all 64 coalitions, and time bare forward passes."""
-    seed: int = 0
     out: Path = Path("runs/lora")
-    overwrite: bool = False
 
 
 def texts() -> dict[str, str]:
@@ -79,16 +84,33 @@ def texts() -> dict[str, str]:
     return {name: " ".join(text.split())[:60_000] for name, text in found.items()}
 
 
-def federation(options: Lora) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+def load(options: Any) -> tuple[Any, Any]:
+    """Check --out, and give the model with fresh adapters, and its tokenizer."""
+    if options.out.exists() and not options.overwrite:
+        raise InputError(f"{options.out} exists; choose another --out or pass --overwrite")
+    torch.manual_seed(options.seed)
+    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_cache=False)
+    config = peft.LoraConfig(r=8, fan_in_fan_out=base.config.model_type == "gpt2")
+    model = peft.get_peft_model(base, config).eval()  # With no dropout, a run repeats exactly.
+    return model, transformers.AutoTokenizer.from_pretrained(options.model)
+
+
+def token_rows(tokenizer: Any, name: str, text: str, width: int, needed: int) -> np.ndarray:
+    """The text as rows of `width` inputs and one more target."""
+    ids = np.array(tokenizer(text, verbose=False)["input_ids"])
+    rows = ids[: len(ids) - len(ids) % (width + 1)].reshape(-1, width + 1)
+    if len(rows) < needed:
+        raise InputError(f"the text {name} has only {len(rows)} rows: ask for fewer")
+    return rows
+
+
+def federation(options: Lora, tokenizer: Any) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     """Each client's rows of tokens; and validation rows, evenly from the real texts."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     rng, count = np.random.default_rng(options.seed), -(-options.validation_tokens // WIDTH)
     clients, held = {}, []
     for number, (name, text) in enumerate(texts().items()):
-        ids = np.array(tokenizer(text, verbose=False)["input_ids"])
-        rows = rng.permutation(ids[: len(ids) - len(ids) % (WIDTH + 1)].reshape(-1, WIDTH + 1))
-        if len(rows) < options.rows + (kept := len(range(number, count, 5))):
-            raise InputError(f"the text {name} has only {len(rows)} rows: ask for fewer")
+        kept = len(range(number, count, 5))
+        rows = rng.permutation(token_rows(tokenizer, name, text, WIDTH, options.rows + kept))
         clients[name] = torch.tensor(rows[kept:][: options.rows])
         held.append(torch.tensor(rows[:kept]))
     clients["junk"] = torch.tensor(rng.integers(len(tokenizer), size=(options.rows, WIDTH + 1)))
@@ -115,13 +137,8 @@ def tuned(model: Any, start: State, rows: torch.Tensor, rate: float) -> State:
 def main(options: Lora) -> None:
     """Train, value and report."""
     check_counts(options, "rounds", "rows", "validation_tokens")
-    if options.out.exists() and not options.overwrite:
-        raise InputError(f"{options.out} exists; choose another --out or pass --overwrite")
-    torch.manual_seed(options.seed)
-    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_cache=False)
-    config = peft.LoraConfig(r=8, fan_in_fan_out=base.config.model_type == "gpt2")
-    model = peft.get_peft_model(base, config).eval()  # With no dropout, a run repeats exactly.
-    (clients, held), first = federation(options), adapters(model)
+    model, tokenizer = load(options)
+    (clients, held), first = federation(options, tokenizer), adapters(model)
     sizes = {name: len(rows) for name, rows in clients.items()}
     x, y = {"input_ids": held[:, :-1]}, held[:, 1:]
     write = {"name": f"{options.model} on text from Python", "overwrite": options.overwrite}
@@ -160,10 +177,7 @@ def main(options: Lora) -> None:
     study = fv.WholeRunStudy([*sizes.values()], y, key, x_val=x, start=model, **settings)
     study.complete(train)
     worth = fv.ClientValues.of(study, rounds=options.rounds, learning_rate=options.learning_rate)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    console.say(
-        f"{worth}\nPeak memory: {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB"
-    )
+    console.say(f"{worth}\nPeak memory: {timing.peak_gb():.2f} GB")
     console.say(f"Report: {worth.report(options.out / 'whole-run', **write)}")
 
 

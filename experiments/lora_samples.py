@@ -5,33 +5,27 @@ extra, and downloads the model from the Hugging Face hub.
 """
 
 import dataclasses
-import resource
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import peft
 import torch
-import transformers
-from lora import BATCH, adapters, texts, tuned
+from common import timing
+from lora import BATCH, Tuning, adapters, load, texts, token_rows, tuned
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import console
 from fedjax_value.commands.options import check_counts
-from fedjax_value.core.checks import InputError, check_choice, check_range
+from fedjax_value.core.checks import check_choice, check_range
 from fedjax_value.results import scores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoraSamples:
-    """Tune adapters on partly spoiled text, and value every example from the checkpoints."""
+class LoraSamples(Tuning):
+    """Tune adapters on partly corrupted text, and value every example from the checkpoints."""
 
-    model: str = "distilbert/distilgpt2"
-    """A causal language model's name or folder."""
-    rounds: int = 2
     rows: int = 100
     """Each client's examples."""
     tokens: int = 32
@@ -45,27 +39,20 @@ class LoraSamples:
     learning_rate: float = 1e-3
     explain: int = 0
     """Also show what caused the loss of so many validation rows. Each takes longer."""
-    seed: int = 0
     out: Path = Path("runs/lora-samples")
-    overwrite: bool = False
 
 
 def federation(options: LoraSamples, tokenizer: Any) -> tuple[dict[str, np.ndarray], Any, Any]:
     """Each client's rows of tokens, which of all those are junk, and the validation rows."""
-    rng, width = np.random.default_rng(options.seed), options.tokens + 1
+    rng, needed = np.random.default_rng(options.seed), options.rows + options.validation_rows
     clients, junk, held = {}, [], []
     for name, text in texts().items():
-        ids = np.array(tokenizer(text, verbose=False)["input_ids"])
-        rows = rng.permutation(ids[: len(ids) - len(ids) % width].reshape(-1, width))
-        if len(rows) < options.rows + options.validation_rows:
-            raise InputError(f"the text {name} has only {len(rows)} rows: ask for fewer")
-        own, bad = (
-            rows[: options.rows],
-            rng.permutation(options.rows) < options.share * options.rows,
-        )
-        spoiled = rng.integers(len(tokenizer), size=own.shape)
-        spoiled = rng.permuted(own, axis=1) if options.junk == "shuffled" else spoiled
-        clients[name] = np.where(bad[:, None], spoiled, own)
+        rows = rng.permutation(token_rows(tokenizer, name, text, options.tokens, needed))
+        own = rows[: options.rows]
+        bad = rng.permutation(options.rows) < options.share * options.rows
+        corrupted = rng.integers(len(tokenizer), size=own.shape)
+        corrupted = rng.permuted(own, axis=1) if options.junk == "shuffled" else corrupted
+        clients[name] = np.where(bad[:, None], corrupted, own)
         junk.append(bad)
         held.append(rows[options.rows :][: options.validation_rows])
     return clients, np.concatenate(junk), np.concatenate(held)
@@ -76,13 +63,7 @@ def main(options: LoraSamples) -> None:
     check_counts(options, "rounds", "rows", "tokens", "validation_rows")
     check_choice("--junk", options.junk, ("random", "shuffled"))
     check_range("--share", options.share, 0, 1)
-    if options.out.exists() and not options.overwrite:
-        raise InputError(f"{options.out} exists; choose another --out or pass --overwrite")
-    torch.manual_seed(options.seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_cache=False)
-    config = peft.LoraConfig(r=8, fan_in_fan_out=base.config.model_type == "gpt2")
-    model = peft.get_peft_model(base, config).eval()
+    model, tokenizer = load(options)
     clients, junk, held = federation(options, tokenizer)
 
     checkpoints, began = [adapters(model)], time.process_time()
@@ -109,13 +90,12 @@ def main(options: LoraSamples) -> None:
     )
     cost, loss = (time.process_time() - began) / training, found.loss
     in_all = (time.process_time() - began) / training
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     console.say(
         f"{found}\nAUC of real text against junk: {scores.auc(found.values, junk):.3f} by value, "
         f"{scores.auc(-loss, junk):.3f} by the example's own loss\n"
         f"CPU time: {training:.0f} s to train, {cost:.2f} times that to value, and "
         f"{in_all:.2f} times with the losses\n"
-        f"Peak memory: {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB"
+        f"Peak memory: {timing.peak_gb():.2f} GB"
     )
     page = found.report(
         options.out,

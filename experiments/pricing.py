@@ -48,9 +48,8 @@ def attendance(options: Any, count: int) -> np.ndarray:
     """Who takes part in each round. Clients 1 and 2 are the ones that leave."""
     rng, rounds = np.random.default_rng(options.seed), np.arange(options.rounds)
     present = np.zeros((options.rounds, count), bool)
-    for row, rate in zip(
-        present, rng.uniform(options.participation, 1, options.rounds), strict=True
-    ):
+    rates = rng.uniform(options.participation, 1, options.rounds)
+    for row, rate in zip(present, rates, strict=True):
         row[1 + rng.permutation(count - 2)[: max(1, round(rate * (count - 2)))]] = True
     present[rounds >= options.rounds // 3, 1:3] = False
     span = max(options.rounds // 4, 1)
@@ -59,30 +58,19 @@ def attendance(options: Any, count: int) -> np.ndarray:
 
 
 def draw(prices: pd.DataFrame, paths: pd.DataFrame, left: int, out: Path, data: str) -> None:
-    by_client = dict(list(prices.groupby("client", sort=False)))
-    with plots.canvas(
-        out / "leavers.png", f"Clients go on earning after they leave\n{data}", 1, 2
-    ) as axes:
+    by_client = dict(list(prices.set_index("round").groupby("client", sort=False)))
+    title = f"Clients go on earning after they leave\n{data}"
+    with plots.canvas(out / "leavers.png", title, 1, 2) as axes:
         for ax, client in zip(axes, (1, 2), strict=True):
             for term, colour in {"drop": plots.GOOD, "ripple": plots.BAD}.items():
-                ax.plot(
-                    by_client[client]["round"],
-                    by_client[client][term].cumsum(),
-                    color=colour,
-                    label=term,
-                )
+                ax.plot(by_client[client][term].cumsum(), color=colour, label=term)
             ax.axvline(left - 0.5, color="0.4", linestyle="--", label="leaves")
             ax.set(title=f"client {client}", xlabel="round", ylabel="earned so far")
         axes[0].legend()
     with plots.canvas(out / "twins.png", f"The same data, early and late\n{data}", 1, 2) as axes:
         for ax, column in zip(axes, ("price", "payout"), strict=True):
             for client, colour in {"early": plots.GOOD, "late": plots.BAD}.items():
-                ax.plot(
-                    by_client[client]["round"],
-                    by_client[client][column].cumsum(),
-                    color=colour,
-                    label=client,
-                )
+                ax.plot(by_client[client][column].cumsum(), color=colour, label=client)
             ax.set(xlabel="round", ylabel=f"{column}, summed so far")
         axes[0].legend()
     with plots.canvas(out / "payouts.png", f"Each round's payouts\n{data}", size=(9, 4.5)) as ax:
@@ -94,10 +82,8 @@ def draw(prices: pd.DataFrame, paths: pd.DataFrame, left: int, out: Path, data: 
         ax.grid(False)
     with plots.canvas(out / "trajectories.png", f"Single samples' values, by depth\n{data}") as ax:
         for (sample, corrupted), table in paths.groupby(["sample", "corrupted"]):
-            label = f"{sample}{' (flipped)' * corrupted}"
-            ax.plot(
-                table["depth"], table["value"].cumsum(), "--" if corrupted else "-", label=label
-            )
+            label, style = f"{sample}{' (flipped)' * corrupted}", "--" if corrupted else "-"
+            ax.plot(table["depth"], table["value"].cumsum(), style, label=label)
         ax.set(xlabel="depth (1 is the drop term)", ylabel="value up to this depth")
         ax.xaxis.get_major_locator().set_params(integer=True)
         ax.legend(title="sample", loc="upper left", bbox_to_anchor=(1, 1))
@@ -148,24 +134,17 @@ def main(given: Pricing) -> None:
                     "payout": np.asarray(fv.payouts(now + later, options.budget)),
                 }
 
-            hooks = {
-                "policy": policy,
-                "on_round": price,
-                "checkpoint": checkpoint.including(ripple),
-            }
+            saving = checkpoint.including(ripple)
+            hooks = {"policy": policy, "on_round": price, "checkpoint": saving}
             run = fv.simulate(fed, f.params, clients, f.key, rounds=options.rounds, **hooks)
         prices = pd.concat([pd.DataFrame(entry.notes) for entry in run.history])
         terms = jax.device_get(method.finalize(ripple.kept, clients).trajectories)
-        paths = pd.DataFrame(
-            {
-                "sample": f.rows[row],
-                "corrupted": int(corrupted[row]),
-                "depth": depth,
-                "value": value,
-            }
+        rows = [
+            (f.rows[row], int(corrupted[row]), depth, value)
             for row, values in zip(tracked, terms, strict=True)
             for depth, value in enumerate(values, 1)
-        )
+        ]
+        paths = pd.DataFrame(rows, columns=["sample", "corrupted", "depth", "value"])
         tables.write(prices, out / "prices.csv")
         tables.write(paths, out / "trajectories.csv")
         draw(prices, paths, options.rounds // 3, out, dataset.name)

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import curves, retraining
-from common.jobs import work_through
-from common.retraining import Retrainer
-from common.sample_methods import EXACT, LOSS, NAMES, RIPPLES, Methods
+from common import curves, samples
+from common.jobs import run_jobs
+from common.samples import EXACT, LOSS, NAMES, RIPPLES, Methods, Retrainer
 
 from fedjax_value.cli import launch
 from fedjax_value.commands import console, flipped
@@ -35,7 +34,7 @@ FILES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RippleFidelity(Resuming, flipped.Flipped):
-    """Remove samples, retrain on the same batches, and see which values foretold the result.
+    """Remove samples, retrain on the same batches, and see which values predicted the result.
 
     The linear datamodeling score (lds) is the Spearman correlation between the summed values of
     random subsets and the validation loss, summed over the rounds, without them. `spearman` is the
@@ -123,7 +122,7 @@ def measure(
     for method, setting, value, values in found:
         row, values = {"method": method, "setting": setting, "value": value}, np.asarray(values)
         for name, rise in rises.items():
-            score = functools.partial(retraining.datamodeling_score, values, removed[name])
+            score = functools.partial(samples.datamodeling_score, values, removed[name])
             row |= {name: score(rise.sum(1)), f"{name}_final": score(rise[:, -1])}
             if not setting:
                 points[name][method] = values[removed[name]].sum(1)
@@ -154,10 +153,8 @@ def draw_pruning(pruning: pd.DataFrame, path: Path, title: str) -> None:
 
 
 def draw_sweeps(options: Any, table: pd.DataFrame, path: Path, title: str) -> None:
-    measures = [
-        next(name for name in ("lds", "spearman", "spearman_exact") if name in table),
-        "auc",
-    ]
+    best = next(name for name in ("lds", "spearman", "spearman_exact") if name in table)
+    measures = [best, "auc"]
     with plots.canvas(path, title, 2, 3, sharey="row") as axes:
         for column, setting in zip(axes.T, SWEEPS, strict=True):
             varied = table[table["setting"] == setting]
@@ -175,8 +172,8 @@ def check(options: Any) -> None:
             check_count(f"{flag}, if not 0,", count, 2)
     check_range("--subset-share", options.subset_share, 0, 1, open_low=True)
     check_range("--prune", options.prune, 0, 1)
-    check_choice("--optimizer", options.optimizer, retraining.OPTIMIZERS)
-    check_choice("--server", options.server, retraining.SERVERS)
+    check_choice("--optimizer", options.optimizer, samples.OPTIMIZERS)
+    check_choice("--server", options.server, samples.SERVERS)
     check_seed(options.seed + check_count("--repeats", options.repeats) - 1)
     chosen_methods(options)
     if options.peers and not (options.peers.is_file() and "mlp" in options.model):
@@ -193,7 +190,7 @@ def main(given: RippleFidelity) -> None:
     def build(seed: int) -> tuple[Retrainer, np.ndarray]:
         fed, f, corrupted = flipped.build(options, dataset, seed)
         rule = options.optimizer, options.server
-        fed = retraining.with_optimizers(fed, *rule)
+        fed = samples.with_optimizers(fed, *rule)
         return Retrainer(fed, f, options.rounds, " ".join(rule), options.keep), corrupted
 
     def value(seed: int) -> Any:
@@ -208,7 +205,7 @@ def main(given: RippleFidelity) -> None:
     for seed in range(options.seed, options.seed + options.repeats):
         count = len(corrupted := build(seed)[1])
         removed = {
-            "lds": retraining.subsets(seed, count, options.subsets, options.subset_share),
+            "lds": samples.subsets(seed, count, options.subsets, options.subset_share),
             "spearman": np.random.default_rng(seed).permutation(count)[: options.removals, None],
         }
         plans.append((seed, corrupted, {name: sets for name, sets in removed.items() if len(sets)}))
@@ -217,8 +214,8 @@ def main(given: RippleFidelity) -> None:
             jobs.append((f"seed {seed}", functools.partial(retrain, seed, rows)))
 
     with folder.resumable("ripple-fidelity", options, dataset, page=False) as (out, _, checkpoint):
-        # In a subfolder, since earlier releases saved another list of jobs.
-        done, parts = iter(work_through("run", jobs, checkpoint.within("subsets"))), []
+        # Stored folders have their checkpoint under this name.
+        done, parts = iter(run_jobs("run", jobs, checkpoint.within("subsets"))), []
         for seed, corrupted, removed in plans:
             (found, pruning), whole = next(done), next(done)
             rises = {name: [next(done) - whole for _ in sets] for name, sets in removed.items()}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from common import curves, rules, study
+from common import curves, federations, study
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -23,10 +23,10 @@ class Robustness(noisy.Training, study.Study):
     The paper preset takes the MLP for grey images and small-cnn for colour ones, such as CIFAR-10.
     """
 
-    scenarios: tuple[str, ...] = tuple(rules.SCENARIOS)[:7]
+    scenarios: tuple[str, ...] = tuple(federations.SCENARIOS)[:7]
     """Also noisy-users, and the free riders zero-updates, copied-updates and stale-updates. Join
     names with + to compose them, as in long-tail+closed-set."""
-    policies: tuple[str, ...] = tuple(name for name in rules.POLICIES if "mixed" not in name)
+    policies: tuple[str, ...] = tuple(name for name in federations.POLICIES if "mixed" not in name)
     """Also s-fedavg-mixed, with Ripple's weights. POLICY:METHOD drives a policy by the values of
     one of duo.py's methods, as in ripple:surrogate."""
     users: int = 100
@@ -41,25 +41,25 @@ class Robustness(noisy.Training, study.Study):
     """Passes over a client's data in each round."""
 
 
-def settled(given: Robustness) -> Any:
+def checked(given: Robustness) -> Any:
     options = with_preset(given, PRESETS)
     options.check_training()
     check_counts(options, "users")
     check_range("--participation", options.participation, 0, 1, open_low=True)
     scenarios, policies = names(options.scenarios), names(options.policies)
     for part in "+".join(scenarios).split("+"):
-        check_choice("--scenarios", part, rules.SCENARIOS)
+        check_choice("--scenarios", part, federations.SCENARIOS)
     for rule, _, method in (name.partition(":") for name in policies):
-        check_choice("--policies", rule, rules.POLICIES)
+        check_choice("--policies", rule, federations.POLICIES)
         if method:
             check_choice(f"the method after {rule}:", method, methods.BY_ROUND)
-            if not rules.POLICIES[rule][1]:
+            if not federations.POLICIES[rule][1]:
                 raise fv.InputError(f"the policy {rule} takes no values, so drop :{method}")
     return dataclasses.replace(options, scenarios=scenarios, policies=policies)
 
 
 def main(given: Robustness) -> None:
-    options = settled(given)
+    options = checked(given)
     dataset, shelf = study.begin("robustness", options, "scenarios", "policies")
     model = options.model or ("small-cnn" if dataset.x_train.shape[3:] == (3,) else "mlp")
 
@@ -68,12 +68,12 @@ def main(given: Robustness) -> None:
         split = functools.partial(fv.shard_partition, num_clients=options.users)
         clean = federate(dataset, model, split, seed, samples=options.samples, unit_pixels=True)
         fed = options.fedavg(clean, options.participation)
-        return fed, *rules.corrupted(clean, fed, seed, *scenario.split("+"))
+        return fed, *federations.corrupted(clean, fed, seed, *scenario.split("+"))
 
     def run(scenario: str, policy: str, seed: int) -> Any:
-        fed, f, done = federation(seed, scenario)
-        hooks = rules.hooks(policy, f, options.participation) | {"checkpoint": shelf.checkpoint}
-        return study.trained(fed, f, options.rounds, corrupt=done.corrupt, **hooks)
+        fed, f, applied = federation(seed, scenario)
+        hooks = federations.hooks(policy, f, options.participation) | {"corrupt": applied.corrupt}
+        return study.trained(fed, f, options.rounds, checkpoint=shelf.checkpoint, **hooks)
 
     jobs = study.grid(scenario=options.scenarios, policy=options.policies, seed=options.seeds)
     summary, rounds = study.complete(shelf, jobs, run, together=("seed", "scenario"))

@@ -51,7 +51,7 @@ class Selection(noisy.Training, study.Study):
     """duo: the cosine at which an update counts as fully aligned."""
 
 
-def settled(given: Selection) -> Any:
+def checked(given: Selection) -> Any:
     check_choice("--figure", str(given.figure), ("5", "9"))
     given = dataclasses.replace(given, policies=names(given.policies))
     options: Any = with_preset(given, PRESETS[given.figure])
@@ -76,7 +76,7 @@ def noisy_count(honest: int, share: float) -> int:
 
 
 def main(given: Selection) -> None:
-    options = settled(given)
+    options = checked(given)
     lists = "policies", "gammas", "sigmas", "noisy_shares"
     dataset, shelf = study.begin("selection", options, *lists)
     gather = functools.lru_cache(1)(

@@ -11,15 +11,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import timing
+from common import federations, timing
 from common.launches import launches
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import noisy
 from fedjax_value.commands.federation import Federation
 from fedjax_value.core import lanes
-from fedjax_value.core.checks import check_choice
 
 VMAP = fv.Execution("vmap")
 
@@ -37,12 +35,11 @@ class Accelerator(timing.Data):
 
     def federation(self, model: str, noisy_users: int = 0, seed: int = 0) -> Federation:
         """The users' data and the first model."""
-        counts = {"users": self.users, "noisy_users": noisy_users, "samples": self.samples}
-        setting = {"gamma": 0.1, "sigma": 0.1, "seed": seed}
-        return noisy.gather(self.dataset(), model, **setting, **counts).federation
+        more = {"empty_clients": noisy_users, "samples": self.samples}
+        return federations.dirichlet(self.dataset, model, self.users, 0.1, seed, **more)
 
 
-def rule(apply: Callable, execution: fv.Execution = VMAP) -> fv.FedAvg:
+def fedavg(apply: Callable, execution: fv.Execution = VMAP) -> fv.FedAvg:
     return fv.fedavg(apply, learning_rate=0.05, batch_size=64, local_epochs=1, execution=execution)
 
 
@@ -52,7 +49,7 @@ def steps(options: Accelerator) -> Iterator[dict[str, Any]]:
         found = []
         for seed in range(5):
             f = options.federation("mlp", noisy_users, seed)
-            local, count = rule(f.apply).local, len(f.clients)
+            local, count = fedavg(f.apply).local, len(f.clients)
             lengths = np.asarray(local.steps(f.clients.sizes))
             width = round(count * local.lanes_each(f.clients, count))
             taken = count * lengths.max(), width * lanes.span(lengths, width)
@@ -62,9 +59,9 @@ def steps(options: Accelerator) -> Iterator[dict[str, Any]]:
         yield {"empty users": noisy_users} | dict(zip(names, ranges, strict=True))
 
 
-def counted(options: Accelerator) -> Iterator[dict[str, Any]]:
+def launch_counts(options: Accelerator) -> Iterator[dict[str, Any]]:
     f = options.federation("mlp")
-    fed = rule(f.apply)
+    fed = fedavg(f.apply)
     state = fed.init(f.params, f.key)
     methods = {
         "Duo": fv.duo_shapley,
@@ -78,13 +75,13 @@ def counted(options: Accelerator) -> Iterator[dict[str, Any]]:
 
     for name, method in methods.items():
         job = functools.partial(round, method)
-        count, time = len(launches(job)), timing.race({name: job}, options.repeats)[name]
+        count, time = len(launches(job)), timing.medians({name: job}, options.repeats)[name]
         yield {"the MLP's round, with": name, "launches": count, "ms": 1e3 * time}
 
 
-def scanned(options: Accelerator, rounds: int = 20) -> Iterator[dict[str, Any]]:
+def scan(options: Accelerator, rounds: int = 20) -> Iterator[dict[str, Any]]:
     f = options.federation("mlp")
-    fed = rule(f.apply)
+    fed = fedavg(f.apply)
     first = fed.init(f.params, f.key)
 
     def round(state: fv.State, _: None) -> tuple[fv.State, jax.Array]:
@@ -98,7 +95,7 @@ def scanned(options: Accelerator, rounds: int = 20) -> Iterator[dict[str, Any]]:
         "one `scan`": lambda: whole(first),
     }
     counts = {name: len(launches(job)) for name, job in jobs.items()}
-    for name, time in timing.race(jobs, options.repeats).items():
+    for name, time in timing.medians(jobs, options.repeats).items():
         row = {"launches": counts[name], "ms a round": 1e3 * time / rounds}
         yield {f"{rounds} rounds of the MLP with Duo": name} | row
 
@@ -107,11 +104,11 @@ def convolutions(options: Accelerator) -> Iterator[dict[str, Any]]:
     """Under `vmap`, each client's convolution is a group of one, or a product of its patches."""
     f = options.federation("cnn")
     patches = fv.for_cpu(f.apply, fourier=False)
-    state = rule(f.apply).init(f.params, f.key)
-    r = rule(f.apply).train(state, f.clients)
+    state = fedavg(f.apply).init(f.params, f.key)
+    r = fedavg(f.apply).train(state, f.clients)
 
     def train(apply: Callable, execution: fv.Execution = VMAP) -> Callable:
-        return functools.partial(rule(apply, execution).train, state, f.clients)
+        return functools.partial(fedavg(apply, execution).train, state, f.clients)
 
     def duo(apply: Callable) -> Callable:
         game = fv.RoundGame(apply, r.params, r.sent, r.sizes, f.validation, execution=VMAP)
@@ -124,19 +121,15 @@ def convolutions(options: Accelerator) -> Iterator[dict[str, Any]]:
         "Duo, grouped": duo(f.apply),
         "Duo, patches": duo(patches),
     }
-    first = timing.race(jobs, 1)
-    for name, time in timing.race(jobs, options.repeats).items():
+    first = timing.medians(jobs, 1)
+    for name, time in timing.medians(jobs, options.repeats).items():
         yield {"the CNN": name, "ms": 1e3 * time, "first call, s": first[name]}
 
 
 def main(options: Accelerator) -> None:
-    tables = {"steps": steps, "launches": counted, "scan": scanned, "convolutions": convolutions}
-    for name in options.tables:
-        check_choice("--tables", name, tables)
-    timing.show_machine()
     warnings.simplefilter("ignore", fv.ValuationWarning)
-    for name in options.tables:
-        timing.show(name, list(tables[name](options)))
+    tables = {"steps": steps, "launches": launch_counts, "scan": scan, "convolutions": convolutions}
+    timing.run_tables(options, tables)
 
 
 if __name__ == "__main__":

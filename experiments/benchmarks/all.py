@@ -76,9 +76,8 @@ def main(options: All) -> None:
                 command, cwd=HERE, env=env | exact, stdout=subprocess.PIPE, text=True
             )
             failed += [name] * bool(done.returncode)
-            status = (
-                f"{'FAILED' if done.returncode else 'done'} in {time.perf_counter() - began:.0f} s"
-            )
+            status = "FAILED" if done.returncode else "done"
+            status += f" in {time.perf_counter() - began:.0f} s"
             text = f"\n## {name}\n\n`python {' '.join(steps[name])}`: {status}\n\n{done.stdout}"
             for file in (page, sys.stdout):
                 print(text, end="", file=file, flush=True)

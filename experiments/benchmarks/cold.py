@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timing
+from common import timing
 
 from fedjax_value.cli import launch
 
@@ -28,7 +28,7 @@ class Cold:
     """duo, ripple, or score on small files."""
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
     against: Path | None = None
-    """A checkout of another release, which takes turns with this one."""
+    """Another checkout, which takes turns with this one."""
     clients: tuple[int, ...] = (5, 6, 7, 12)
     """For score: the number of files in the first two runs, and in each further one."""
 
@@ -64,13 +64,13 @@ def measure(checkout: Path, flags: list[str], folder: Path) -> dict[str, float]:
             usage = os.wait4(child.pid, 0)[2]
         elapsed = time.perf_counter() - began
         results = json.loads((Path(out) / "run.json").read_text())["results"]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": elapsed, "progress after": shown[0], "peak GB": peak / 1e9, **results}
+    peak = timing.peak_gb(usage.ru_maxrss)
+    return {"seconds": elapsed, "progress after": shown[0], "peak GB": peak, **results}
 
 
 def runs(options: Cold, seed: int, folder: Path) -> Iterator[dict[str, Any]]:
     scores, (first, *others) = options.script == "score", options.clients
-    turns = [("the other release", options.against, first)] * bool(options.against)
+    turns = [("the other checkout", options.against, first)] * bool(options.against)
     turns += [("first", HERE, first), ("second", HERE, first)]
     turns += [(f"then {count} clients", HERE, count) for count in others if scores]
     for name, checkout, count in turns:

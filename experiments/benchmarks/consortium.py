@@ -14,12 +14,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import timing
-from common import hospitals
+from common import hospitals, timing
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.core.checks import check_choice
 from fedjax_value.results import scores
 
 CANCER = "--client-column Site --label-column Diagnosis"
@@ -57,7 +55,7 @@ def run(table: Path, flags: str, name: str) -> pd.DataFrame:
     return pd.read_csv(out / name)
 
 
-def fresh(table: Path, flags: str) -> dict[str, float]:
+def cold_run(table: Path, flags: str) -> dict[str, float]:
     """The command's time and memory, from a new process."""
     command = [Path(sys.executable).with_name("fedjax-value"), "value", "--data", table]
     command += ["--out", table.with_name("out"), "--overwrite", "--budget", "100000"]
@@ -67,15 +65,15 @@ def fresh(table: Path, flags: str) -> dict[str, float]:
     )
     if child.returncode:
         raise fv.InputError(f"value fails with {flags}")
-    peak = int(child.stdout.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": time.perf_counter() - began, "peak GB": peak / 1e9}
+    peak = timing.peak_gb(int(child.stdout.split()[-1]))
+    return {"seconds": time.perf_counter() - began, "peak GB": peak}
 
 
 def cold(options: Consortium, scratch: Path) -> Iterator[dict[str, Any]]:
     tasks = {CANCER: hospitals.breast_cancer(1)[0], DIABETES: hospitals.diabetes(1)}
     for flags, table in tasks.items():
         for learner in options.learners:
-            cost = fresh(saved(table, scratch), f"{flags} --learner {learner}")
+            cost = cold_run(saved(table, scratch), f"{flags} --learner {learner}")
             yield {"label": flags.split()[-1], "learner": learner, **cost}
 
 
@@ -87,13 +85,13 @@ def steady(options: Consortium, scratch: Path) -> Iterator[dict[str, Any]]:
             flags = f"{CANCER} --learner {learner} --seed"
             runs = [run(table, f"{flags} {seed}", "values.csv") for seed in range(options.seeds)]
             by_client = pd.concat(runs).groupby("client")
-            shares, spoilt = by_client["share"], by_client.get_group(hospitals.MISLABELLED)
+            shares, mislabelled = by_client["share"], by_client.get_group(hospitals.MISLABELLED)
             yield {
                 "learner": learner,
                 "draw": draw,
                 "widest range, points": 100 * (shares.max() - shares.min()).max(),
-                "mislabelled is last": f"{(spoilt['rank'] == 5).sum()} of {options.seeds}",
-                "its highest share, %": 100 * spoilt["share"].max(),
+                "mislabelled is last": f"{(mislabelled['rank'] == 5).sum()} of {options.seeds}",
+                "its highest share, %": 100 * mislabelled["share"].max(),
             }
 
 
@@ -134,7 +132,7 @@ def scale(options: Consortium, scratch: Path) -> Iterator[dict[str, Any]]:
     for count in options.sizes:
         table = saved(large(count, 100), scratch)
         for learner in options.learners:
-            yield {"rows": count, "learner": learner, **fresh(table, f"--learner {learner}")}
+            yield {"rows": count, "learner": learner, **cold_run(table, f"--learner {learner}")}
 
 
 def reading(options: Consortium, scratch: Path) -> Iterator[dict[str, Any]]:
@@ -144,19 +142,16 @@ def reading(options: Consortium, scratch: Path) -> Iterator[dict[str, Any]]:
         numbers = np.arange(len(cells))
         own = pd.DataFrame({"label": numbers % 2, "client": numbers % 3})
         table = saved(pd.concat([own, pd.DataFrame(cells).add_prefix("x")], axis=1), scratch)
-        jobs = {"ours": fv.load_dataset, "pandas": pd.read_csv}
-        times = timing.race({name: functools.partial(job, table) for name, job in jobs.items()}, 3)
+        readers = {"ours": fv.load_dataset, "pandas": pd.read_csv}
+        times = timing.medians({k: functools.partial(job, table) for k, job in readers.items()}, 3)
         yield {"cells": cells.shape, **times, "ratio": times["ours"] / times["pandas"]}
 
 
 def main(options: Consortium) -> None:
-    measures = {measure.__name__: measure for measure in (cold, steady, rows, scale, reading)}
-    for name in options.tables:
-        check_choice("--tables", name, measures)
-    timing.show_machine()
-    for name in options.tables:
-        with tempfile.TemporaryDirectory() as scratch:
-            timing.show(name, [*measures[name](options, Path(scratch))])
+    with tempfile.TemporaryDirectory() as scratch:
+        tables = cold, steady, rows, scale, reading
+        bound = {t.__name__: functools.partial(t, scratch=Path(scratch)) for t in tables}
+        timing.run_tables(options, bound)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import timing
+from common import timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -56,7 +56,7 @@ def measure(options: Convolutions, shape: Any) -> dict[str, Any]:
     arrays = jax.device_put((x, rng.standard_normal((*window, inputs, outputs), "f4") / 100))
     forms = {"native": native, "ours": fv.for_cpu(native)}
     jobs = {name: functools.partial(trained, form, arrays, 2) for name, form in forms.items()}
-    first, times = timing.race(jobs, 1), timing.race(jobs, options.repeats)
+    first, times = timing.medians(jobs, 1), timing.medians(jobs, options.repeats)
     return {
         "input": "×".join(map(str, space)),
         "window": "×".join(map(str, window)),

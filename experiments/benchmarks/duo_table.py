@@ -6,15 +6,13 @@ import warnings
 from typing import Any
 
 import numpy as np
-import timing
 import torch
 import torch_loop
+from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.commands import methods
-from fedjax_value.commands.federation import federate
-from fedjax_value.core.trees import take
 
 SETTINGS = methods.Settings(tau=1.0, check=0)
 TIMED = ("solo", "loo", "duo", "surrogate", "path")
@@ -31,19 +29,18 @@ class DuoTable(timing.Data):
     """Cells that would take more seconds than this are extrapolated."""
 
 
-def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]:
-    split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=0.5)
-    f = federate(dataset, "cnn", split, seed=0)
-    fed = fv.fedavg(f.apply, learning_rate=0.05, batch_size=64, local_epochs=1)
-    r, key = fed.train(fed.init(f.params, f.key), f.clients), f.key
-    game = fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation)
+def column(options: DuoTable, users: int) -> dict[str, Any]:
+    f = federations.dirichlet(options.dataset, "cnn", users, 0.5)
+    fed = federations.fedavg(f)
+    r = fed.train(fed.init(f.params, f.key), f.clients)
+    game = f.game(r)
 
     def run(name: str, game: Any = game) -> fv.Estimate:
-        return methods.BY_ROUND[name](game, key, SETTINGS)
+        return methods.BY_ROUND[name](game, f.key, SETTINGS)
 
     loop = torch_loop.Loop(f.params, channels_last=True)
-    updates = torch.stack([torch_loop.vector(take(r.updates, i)) for i in range(users)])
-    tensors = torch_loop.vector(f.params), updates, torch.tensor(np.asarray(r.sizes, "f4"))
+    sizes = torch.tensor(np.asarray(r.sizes, "f4"))
+    tensors = torch_loop.vector(f.params), torch_loop.matrix(r.updates), sizes
     tensors = *(t.to(loop.device) for t in tensors), loop.tensors(*f.validation)
     masks = np.random.default_rng(0).random((24, users)) < 0.5
 
@@ -52,18 +49,18 @@ def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]
         timing.seconds(job)
     loop.accuracy(tensors[0], tensors[-1])
     jobs["duo, PyTorch channels-last"] = functools.partial(loop.duo, *tensors, SETTINGS.tau)
-    times = timing.race(jobs, options.repeats)
+    times = timing.medians(jobs, options.repeats)
     each = times.pop("batch") / len(masks)
     cells: dict[str, Any] = dict(times)
 
-    # The surrogate's stand-in has nearly the real game's values, so a sampler stops on it about
+    # The surrogate game has nearly the real game's values, so a sampler stops on it about
     # where it would on the real game. That gives its count without hours of evaluations.
-    stand_in = fv.surrogate_game(game)
+    surrogate = fv.surrogate_game(game)
     for name in COUNTED:
         if name in ("mr", "tmr") and users > 20:
             cells[name] = "refused"
             continue
-        estimate = run(name, stand_in)
+        estimate = run(name, surrogate)
         count = int(estimate.evaluations)
         if count * each <= options.patience:
             run(name)
@@ -79,10 +76,8 @@ def column(dataset: fv.Dataset, users: int, options: DuoTable) -> dict[str, Any]
 
 def main(options: DuoTable) -> None:
     timing.show_machine()
-    dataset = options.dataset()
-    print(f"data: {dataset.name}")
     warnings.simplefilter("ignore", fv.ValuationWarning)
-    columns = {f"{users} users": column(dataset, users, options) for users in options.users}
+    columns = {f"{users} users": column(options, users) for users in options.users}
     names = next(iter(columns.values()))
     rows = [{"method": name} | {k: cells[name] for k, cells in columns.items()} for name in names]
     timing.show("Seconds a round", rows)

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-import timing
-from common.recording import Recording
-from common.reference import reference
+from common import federations, timing
+from common.reference import TabulatedGame, reference
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -52,26 +51,11 @@ def games(
         parts = fv.dirichlet_partition(key, labels[rows[:shared]], users - noisy - giant, gamma)
         return [rows[part] for part in parts] + [rows[shared:]] * giant
 
-    def keep(report: fv.Report) -> fv.RoundGame | None:
-        r = report.round
-        if int(r.index) in rounds:
-            return fv.RoundGame(f.apply, r.params, r.updates, r.sizes, f.validation)
-
     f = federate(dataset, model, split, seed, empty_clients=noisy)
-    fed = fv.fedavg(
-        f.apply, **{"learning_rate": 0.05, "batch_size": 64, "local_epochs": 1} | training
-    )
     marked, size = np.arange(users) >= users - noisy, f.clients.num_samples // (users - noisy)
-    run = fv.simulate(
-        fed,
-        f.params,
-        f.clients,
-        f.key,
-        rounds=max(rounds) + 1,
-        on_round=keep,
-        corrupt=fv.noisy_updates(marked, sigma=sigma, size=size) if noisy else None,
-    )
-    return [run.history[t].notes for t in rounds]
+    corrupt = fv.noisy_updates(marked, sigma=sigma, size=size) if noisy else None
+    fed = federations.fedavg(f, **training)
+    return federations.at_rounds(fed, f, rounds, f.game, corrupt=corrupt)
 
 
 CONDITIONS = {
@@ -84,12 +68,12 @@ CONDITIONS = {
 }
 
 
-def failures(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
+def failures(options: Estimators) -> Iterator[dict[str, Any]]:
     everything = []
     for condition, settings in CONDITIONS.items():
         rows = []
         for seed, gamma in enumerate((0.1, 1.0, 10.0), 1):
-            for game in games(dataset, (0, 3, 10), gamma=gamma, seed=seed, **settings):
+            for game in games(options.dataset, (0, 3, 10), gamma=gamma, seed=seed, **settings):
                 exact, key = fv.exact_shapley(game).values, jax.random.key(len(rows))
                 plain = fv.surrogate_shapley(game, key, check=8)
                 refined = fv.surrogate_shapley(game, key, refine=60)
@@ -98,7 +82,7 @@ def failures(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any
                 rows.append(
                     [*errors, spearman, float(plain.info["check_error"]), not plain.info["trusted"]]
                 )
-        table = pd.DataFrame(rows, columns=["error", "refined", "spearman", "guess", "warned"])
+        table = pd.DataFrame(rows, columns=["error", "refined", "spearman", "check", "warned"])
         everything.append(table)
         yield {
             "condition": condition,
@@ -106,7 +90,7 @@ def failures(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any
             "worst": table["error"].max(),
             "Spearman": table["spearman"].mean(),
             "median with `refine=6n`": table["refined"].median(),
-            "median `check_error`": table["guess"].median(),
+            "median `check_error`": table["check"].median(),
             "warned": f"{table['warned'].sum()} of {len(table)}",
         }
     table = pd.concat(everything)
@@ -114,8 +98,8 @@ def failures(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any
     timing.show("Warnings by true error", bands.agg(["sum", "count"]).reset_index())
 
 
-def coverage(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
-    found = [g for gamma in (0.1, 1.0) for g in games(dataset, (1, 20), gamma=gamma)]
+def coverage(options: Estimators) -> Iterator[dict[str, Any]]:
+    found = [g for gamma in (0.1, 1.0) for g in games(options.dataset, (1, 20), gamma=gamma)]
     samplers = {
         "permutation": fv.permutation_shapley,
         "complementary": fv.complementary_shapley,
@@ -124,14 +108,14 @@ def coverage(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any
         "surrogate, `debias=2n`": functools.partial(fv.surrogate_shapley, debias=20),
         "surrogate, `debias=10n`": functools.partial(fv.surrogate_shapley, debias=100),
     }
-    recordings = [Recording.of(game) for game in found]
+    tabulated = [TabulatedGame.of(game) for game in found]
     for name, sampler in samplers.items():
         shares = []
-        for recording in recordings:
-            game = recording.output_game() if "surrogate" in name else recording.game()
+        for table in tabulated:
+            game = table.output_game() if "surrogate" in name else table.game()
             draws = [sampler(game, jax.random.key(seed)) for seed in range(options.seeds)]
             values, stderr = np.array([(e.values, e.stderr) for e in draws]).transpose(1, 0, 2)
-            shares.append((np.abs(values - recording.exact) <= 1.96 * stderr).mean())
+            shares.append((np.abs(values - table.exact) <= 1.96 * stderr).mean())
         yield {
             "sampler": name,
             "covered": np.mean(shares),
@@ -140,15 +124,15 @@ def coverage(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any
         }
 
 
-def large(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
+def large(options: Estimators) -> Iterator[dict[str, Any]]:
     for gamma in (0.1, 0.5, 10.0):
-        for t, game in zip(
-            (1, 30), games(dataset, (1, 30), model="mlp", users=50, gamma=gamma), strict=True
-        ):
+        found = games(options.dataset, (1, 30), model="mlp", users=50, gamma=gamma)
+        for t, game in zip((1, 30), found, strict=True):
             key, rng = jax.random.key(t), np.random.default_rng(t)
             value = functools.partial(gains, game)
             truth, covariance = reference(value, game.num_players, options.effort, rng)
-            surrogate = fv.surrogate_shapley(game, key)
+            job = functools.partial(fv.surrogate_shapley, game, key)
+            surrogate = job()
             yield {
                 "γ": gamma,
                 "round": t,
@@ -156,9 +140,7 @@ def large(options: Estimators, dataset: fv.Dataset) -> Iterator[dict[str, Any]]:
                 "surrogate: error": scores.relative_error(surrogate.values, truth),
                 "surrogate: Spearman": scores.spearman(surrogate.values, truth),
                 "Duo: Spearman": scores.spearman(fv.duo_shapley(game, tau=0.3).values, truth),
-                "surrogate: seconds": timing.seconds(
-                    functools.partial(fv.surrogate_shapley, game, key)
-                ),
+                "surrogate: seconds": timing.seconds(job),
             }
 
 
@@ -167,13 +149,8 @@ def gains(game: fv.RoundGame, masks: np.ndarray) -> np.ndarray:
 
 
 def main(options: Estimators) -> None:
-    timing.show_machine()
-    dataset = options.dataset()
-    print(f"data: {dataset.name}")
     warnings.simplefilter("ignore", fv.ValuationWarning)
-    for name in options.tables:
-        measure = {"failures": failures, "coverage": coverage, "large": large}[name]
-        timing.show(name, list(measure(options, dataset)))
+    timing.run_tables(options, {"failures": failures, "coverage": coverage, "large": large})
 
 
 if __name__ == "__main__":

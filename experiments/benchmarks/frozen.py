@@ -1,14 +1,12 @@
 """The memory that small adapters on a large frozen base take to train and to value."""
 
 import dataclasses
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
+from common import timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -74,11 +72,9 @@ def measure(options: Frozen, call: str) -> dict[str, Any]:
 
 
 def main(options: Frozen) -> None:
-    rows = []
     for call in options.calls:
         check_choice("--calls", call, CALLS)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            rows.append(fresh.submit(measure, options, call).result())
+    rows = [timing.in_fresh_process(measure, options, call) for call in options.calls]
     timing.show_machine()
     timing.show(f"{options.users} clients; the peak is the host's, of the whole process", rows)
 

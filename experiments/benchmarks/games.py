@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import json
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,18 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-import timing
-from common.known_games import draw
+from common import timing
+from common.known_games import FAMILIES, draw
+from common.reference import shapiq
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.core.checks import check_choice, check_count
 from fedjax_value.results import scores
 
-COMMON = Path(__file__).resolve().parents[1] / "common"
-
 # Each table's games: the family, the number of players, and the budget of distinct coalitions.
-FAMILIES = ("voting", "airport", "shoes", "unanimity", "small_teams")
 TABLES = {
     "large": [(family, 50 if family == "airport" else 30, 2000) for family in FAMILIES],
     "small": [(family, 15, 300) for family in FAMILIES],
@@ -50,7 +46,7 @@ class Games:
 
 
 @functools.cache
-def affordable(name: str, count: int, budget: int) -> int:
+def draws_within(name: str, count: int, budget: int) -> int:
     """The permutations or sweeps that come nearest to `budget` distinct coalitions."""
     game = fv.Game(lambda masks: masks.sum(1), count, host=True)
     draws = budget // (count if name == "permutation" else 2 * count)
@@ -82,13 +78,11 @@ def measure(options: Games, family: str, count: int, budget: int) -> Iterator[di
         covered = (np.abs(values - truth) <= 1.96 * stderr).mean()
         yield row("sampled", values[0], ours[0].evaluations, truth) | {"covered": covered}
         for name, sampler in SAMPLERS.items():
-            estimate = sampler(game, keys[0], affordable(name, count, budget))
+            estimate = sampler(game, keys[0], draws_within(name, count, budget))
             yield row(name, estimate.values, estimate.evaluations, truth)
     if options.peer:
         asked = [{"known": [family, count, s], "seed": s, "budgets": [budget]} for s in seeds]
-        command = [options.peer, COMMON / "shapiq_peer.py"]
-        answers = json.loads(subprocess.check_output(command, input=json.dumps(asked).encode()))
-        for truth, found in zip(truths, answers, strict=True):
+        for truth, found in zip(truths, shapiq(options.peer, asked), strict=True):
             for name, _, values, evaluations in found:
                 yield row(f"shapiq {name}", np.array(values), evaluations, truth)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import timing
+from common import timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -54,7 +54,7 @@ class Job:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         return subprocess.Popen(command, cwd=self.scratch, **silent)
 
-    def under_way(self, out: Path) -> subprocess.Popen:
+    def started(self, out: Path) -> subprocess.Popen:
         child = self.start(out, 0)
         while not (self.from_start or (out / "unfinished").exists()) and child.poll() is None:
             time.sleep(0.02)
@@ -85,7 +85,7 @@ def saved_rounds(scratch: Path) -> str:
 def stopped(job: Job, how: signal.Signals, length: float, rng: random.Random) -> Path:
     """The folder of a run that got the signal. A run that had ended by then does not count."""
     while True:
-        child = job.under_way(out := Path(tempfile.mkdtemp(dir=job.scratch)))
+        child = job.started(out := Path(tempfile.mkdtemp(dir=job.scratch)))
         try:
             child.wait(rng.uniform(0, length))
         except subprocess.TimeoutExpired:
@@ -105,7 +105,7 @@ def main(options: Kills) -> None:
             job = Job([command, *flags[command]], scratch, options.from_start)
             if (unbroken := job.finished(scratch / f"{command}-unbroken")) is None:
                 raise fv.InputError(f"{command} fails with {' '.join(flags[command])}")
-            jobs[command] = job, unbroken, timing.seconds(job.under_way(scratch / command).wait)
+            jobs[command] = job, unbroken, timing.seconds(job.started(scratch / command).wait)
         turns = itertools.cycle(itertools.product(SIGNALS, jobs))
         for how, command in itertools.islice(turns, options.kills):
             job, unbroken, length = jobs[command]

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import timing
 import torch_loop
-from common import rules
+from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -46,14 +45,12 @@ class RippleTable(timing.Data):
     """Also time a tenth of the samples."""
 
 
-def federation(
-    options: RippleTable, dataset: fv.Dataset, samples: int | None = None
-) -> tuple[fv.FedAvg, Federation]:
+def federation(options: RippleTable, samples: int | None = None) -> tuple[fv.FedAvg, Federation]:
     protocol = flipped.Flipped(preset="paper", model=options.model, samples=samples)
-    return flipped.build(with_preset(protocol, flipped.PRESETS), dataset, seed=0)[:2]
+    return flipped.build(with_preset(protocol, flipped.PRESETS), options.dataset, seed=0)[:2]
 
 
-def contenders(fed: fv.FedAvg, f: Federation) -> dict[str, Callable]:
+def methods(fed: fv.FedAvg, f: Federation) -> dict[str, Callable]:
     """Each takes `rounds` and `on_round`."""
     start = fed, f.params, f.clients
     ripple = functools.partial(fv.ripple_shapley, *start, f.validation, f.key)
@@ -61,7 +58,7 @@ def contenders(fed: fv.FedAvg, f: Federation) -> dict[str, Callable]:
 
     def baseline(name: str) -> Callable:
         """It draws its cohort and takes its values, but as in the paper FedAvg aggregates."""
-        hooks = rules.hooks(name.lower(), f, fed.participation)
+        hooks = federations.hooks(name.lower(), f, fed.participation)
         policy = dataclasses.replace(hooks["policy"], weigh=fv.Policy().weigh)
         return functools.partial(plain, policy=policy, value=hooks["value"])
 
@@ -105,8 +102,8 @@ def cumulative(
     return [*stamps[:-1], clock() - began]
 
 
-def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
-    runs = contenders(*federation(options, dataset))
+def table(options: RippleTable, log: timing.Compilations) -> Any:
+    runs = methods(*federation(options))
     if options.no_published:
         del runs["`published`"]
     if options.only:
@@ -141,14 +138,14 @@ def table(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -
     return rows
 
 
-def scaling(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations) -> Any:
-    jobs = {}
-    for size in (len(dataset.y_train) // 10, len(dataset.y_train)):
-        runs = contenders(*federation(options, dataset, size))
+def scaling(options: RippleTable, log: timing.Compilations) -> Any:
+    jobs, whole = {}, len(options.dataset.y_train)
+    for size in (whole // 10, whole):
+        runs = methods(*federation(options, size))
         for name in ("`sweep`", "`corrected`", "`exact_influence`"):
             jobs[name, size] = functools.partial(runs[name], rounds=5)
             log.warm(jobs[name, size])
-    times = timing.race(jobs, 3)
+    times = timing.medians(jobs, 3)
     return [
         {
             "method": name,
@@ -157,17 +154,17 @@ def scaling(options: RippleTable, dataset: fv.Dataset, log: timing.Compilations)
             "÷ a tenth": time / times[name, size // 10],
         }
         for (name, size), time in times.items()
-        if size == len(dataset.y_train)
+        if size == whole
     ]
 
 
 def main(options: RippleTable) -> None:
     timing.show_machine()
-    dataset, log = options.dataset(), timing.Compilations()
-    print(f"data: {dataset.name}; model: {options.model}")
-    timing.show("Cumulative seconds", table(options, dataset, log))
+    log = timing.Compilations()
+    print(f"model: {options.model}")
+    timing.show("Cumulative seconds", table(options, log))
     if options.scaling:
-        timing.show("Ten times the samples", scaling(options, dataset, log))
+        timing.show("Ten times the samples", scaling(options, log))
 
 
 if __name__ == "__main__":

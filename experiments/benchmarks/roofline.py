@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
+import pandas as pd
+from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import noisy
 from fedjax_value.commands.federation import Federation
 from fedjax_value.core import trees
 from fedjax_value.results import scores
@@ -57,7 +57,7 @@ def in_bfloat16(apply: Callable, params: Any, x: jax.Array) -> jax.Array:
 
 def round_jobs(f: Federation, batch_size: int) -> tuple[Job, Callable[[Callable], Job]]:
     """Training, and for a given `apply`, Duo's evaluations."""
-    fed = noisy.Training(batch_size=batch_size).fedavg(f)
+    fed = federations.fedavg(f, batch_size=batch_size)
     train = functools.partial(fed.train, fed.init(f.params, f.key), f.clients)
     step = operations(jax.grad(functools.partial(loss, f, rows=batch_size)), f.params)
     models, r = 2 * len(f.clients) + 2, train()
@@ -94,11 +94,8 @@ def chain() -> Job:
 
 def main(options: Roofline) -> None:
     timing.show_machine()
-    dataset, setting = options.dataset(), {"noisy_users": 0, "gamma": 0.1, "sigma": 0, "seed": 0}
-    cnn, mlp = (
-        noisy.gather(dataset, model, users=options.users, **setting).federation
-        for model in ("cnn", "mlp")
-    )
+    dataset, users = options.dataset, options.users
+    cnn, mlp = (federations.dirichlet(dataset, model, users, 0.1) for model in ("cnn", "mlp"))
     (train, duo), (train_mlp, duo_mlp) = round_jobs(cnn, 64), round_jobs(mlp, 10)
     jobs = {
         "Matrix product": product(),
@@ -111,20 +108,13 @@ def main(options: Roofline) -> None:
         "Ripple chain": chain(),
     }
     first = {name: jax.block_until_ready(work()) for name, (_, work) in jobs.items()}
-    times = timing.race({name: work for name, (_, work) in jobs.items()}, options.repeats)
+    times = timing.medians({name: work for name, (_, work) in jobs.items()}, options.repeats)
     found = {name: np.array([count / 1e9, times[name]]) for name, (count, _) in jobs.items()}
     found["CNN round: training plus Duo"] = found["CNN training"] + found["CNN coalitions"]
     peak = np.divide(*found["Matrix product"])
-    rows = [
-        {
-            "part": name,
-            "seconds": time,
-            "GFLOP/s": work / time,
-            "share, %": 100 * work / time / peak,
-        }
-        for name, (work, time) in found.items()
-    ]
-    timing.show(f"Roofline. {cnn.describe()}", rows)
+    rows = [(name, t, work / t, 100 * work / t / peak) for name, (work, t) in found.items()]
+    table = pd.DataFrame(rows, columns=["part", "seconds", "GFLOP/s", "share, %"])
+    timing.show(f"Roofline. {cnn.describe()}", table)
     half, full = first["CNN coalitions, bfloat16"], first["CNN coalitions"]
     print(
         f"\nDuo's values in bfloat16: relative error {scores.relative_error(half, full):.4f}, "

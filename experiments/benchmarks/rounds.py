@@ -9,16 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-import timing
 import torch
 import torch_loop
+from common import federations, timing
 from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands.federation import Federation, federate
-from fedjax_value.core.checks import check_choice
-from fedjax_value.core.trees import take
+from fedjax_value.commands.federation import Federation
 
 RATE, TAU, GAMMA = 0.05, 0.3, 0.1
 
@@ -38,6 +36,10 @@ class Rounds(timing.Data):
     after: int = 0
     """For the CNN, train so many rounds first. A trained model lets Duo skip more rows."""
 
+    def federation(self, model: str, users: int | None = None) -> Federation:
+        """The users' data and the first model."""
+        return federations.dirichlet(self.dataset, model, users or self.users, GAMMA)
+
 
 class OwnCNN(nn.Module):
     """The paper's CNN as a user would write it."""
@@ -49,37 +51,34 @@ class OwnCNN(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(512)(x.reshape(len(x), -1))))
 
 
-def setup(dataset: fv.Dataset, model: str, users: int) -> Federation:
-    split = functools.partial(fv.dirichlet_partition, num_clients=users, concentration=GAMMA)
-    return federate(dataset, model, split, seed=0)
+def duo(f: Federation, round: fv.Round, key: Any = None) -> fv.Estimate:
+    return fv.duo_shapley(f.game(round), tau=TAU)
 
 
-def trained(f: Federation, rounds: int) -> Federation:
-    fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=64, local_epochs=1)
-    run = fv.simulate(fed, f.params, f.clients, f.key, rounds=rounds)
-    return dataclasses.replace(f, params=run.params)
+def cnn(options: Rounds) -> Any:
+    f = options.federation("cnn")
+    run = fv.simulate(federations.fedavg(f), f.params, f.clients, f.key, rounds=options.after)
+    trained = dataclasses.replace(f, params=run.params)
+    return against_torch(trained, 64, options.repeats, both=not options.channels_last)
 
 
-def duo(apply: Any, validation: Any, round: fv.Round) -> fv.Estimate:
-    game = fv.RoundGame(apply, round.params, round.updates, round.sizes, validation)
-    return fv.duo_shapley(game, tau=TAU)
+def mlp(options: Rounds) -> Any:
+    return against_torch(options.federation("mlp"), 10, 3 * options.repeats)
 
 
-def against_torch(
-    f: Federation, batch_size: int, repeats: int, log: timing.Compilations, both: bool = True
-) -> Any:
-    fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=batch_size, local_epochs=1)
+def against_torch(f: Federation, batch_size: int, repeats: int, both: bool = True) -> Any:
+    fed = federations.fedavg(f, learning_rate=RATE, batch_size=batch_size)
     state = fed.init(f.params, f.key)
 
     def ours() -> tuple[fv.State, fv.Round, fv.Estimate]:
         after, round = fed.step(state, f.clients)
-        return after, round, duo(f.apply, f.validation, round)
+        return after, round, duo(f, round)
 
-    before = log.seconds
+    log = timing.Compilations()
     _, round, estimate = ours()
-    compiling = log.seconds - before
+    compiling = log.seconds
     start, sizes = torch_loop.vector(f.params), torch.tensor(np.asarray(round.sizes, "f4"))
-    updates = torch.stack([torch_loop.vector(take(round.updates, i)) for i in range(len(sizes))])
+    updates = torch_loop.matrix(round.updates)
 
     jobs = {"fedjax_value": ours}
     for name, channels_last in {"PyTorch": False, "PyTorch, channels-last": True}.items():
@@ -97,7 +96,7 @@ def against_torch(
             loop.duo, model, updates.to(loop.device), weights, validation, TAU
         )
 
-    times, gap = timing.race(jobs, repeats), np.abs(check() - estimate.values).max()
+    times, gap = timing.medians(jobs, repeats), np.abs(check() - estimate.values).max()
     print(f"\nFrom the same updates, PyTorch's values differ from ours by at most {gap:.1e}.")
     return [
         {
@@ -110,10 +109,15 @@ def against_torch(
     ]
 
 
-def against_fedjax(f: Federation, batch_size: int, repeats: int, peer: Path | None) -> Any:
-    if peer is None:
+def fedjax(options: Rounds) -> Any:
+    if options.peer is None:
         raise fv.InputError("the table fedjax needs --peer")
-    fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=batch_size, local_epochs=1)
+    return [against_fedjax(options, "mlp", 10), against_fedjax(options, "cnn", 64)]
+
+
+def against_fedjax(options: Rounds, model: str, batch_size: int) -> Any:
+    f = options.federation(model)
+    fed = federations.fedavg(f, batch_size=batch_size)
     layers, weights = f.params["params"], []
     for name in sorted(name for name in layers if name[0].isupper()):
         bias = layers[name.replace("Conv", "bias")] if "Conv" in name else layers[name]["bias"]
@@ -121,7 +125,7 @@ def against_fedjax(f: Federation, batch_size: int, repeats: int, peer: Path | No
     script = Path(__file__).parents[1] / "common/fedjax_peer.py"
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         np.savez(file.name, *weights, x=f.clients.x, y=f.clients.y, offsets=f.clients.offsets)
-        command, pipe = [peer, script, file.name, str(batch_size)], subprocess.PIPE
+        command, pipe = [options.peer, script, file.name, str(batch_size)], subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
 
             def theirs() -> float:
@@ -130,26 +134,26 @@ def against_fedjax(f: Federation, batch_size: int, repeats: int, peer: Path | No
 
             ours = functools.partial(fed.step, fed.init(f.params, f.key), f.clients)
             jobs = {"fedjax_value": ours, "FedJAX": theirs}
-            timing.race(jobs, 1)
-            times = timing.race(jobs, repeats)
-    model = "CNN" if "Conv_0" in layers else "MLP"
-    return {"model": model, **times, "FedJAX ÷ ours": times["FedJAX"] / times["fedjax_value"]}
+            timing.medians(jobs, 1)
+            times = timing.medians(jobs, options.repeats)
+    ratio = times["FedJAX"] / times["fedjax_value"]
+    return {"model": model.upper(), **times, "FedJAX ÷ ours": ratio}
 
 
-def own_model(f: Federation, repeats: int, log: timing.Compilations) -> Any:
-    own, clients = OwnCNN(), f.clients.subset(range(6))
+def own(options: Rounds) -> Any:
+    f = options.federation("cnn")
+    net, clients = OwnCNN(), f.clients.subset(range(6))
     jobs = {}
     for name, apply, params in [
         ("built-in CNN", f.apply, f.params),
-        ("a user's `flax.linen.Conv` CNN", own.apply, own.init(f.key, clients.x[:1])),
+        ("a user's `flax.linen.Conv` CNN", net.apply, net.init(f.key, clients.x[:1])),
     ]:
         fed = fv.fedavg(apply, learning_rate=RATE, batch_size=64, local_epochs=1)
         state = fed.init(params, f.key)
         jobs[name] = functools.partial(fed.train, state, clients)
         jobs[f"{name}, inside `jax.jit`"] = functools.partial(jax.jit(fed.train), state, clients)
-    for job in jobs.values():
-        log.warm(job)
-    times = timing.race(jobs, repeats)
+    timing.medians(jobs, 1)  # Compiles.
+    times = timing.medians(jobs, options.repeats)
     return [
         {
             "model": name,
@@ -160,28 +164,20 @@ def own_model(f: Federation, repeats: int, log: timing.Compilations) -> Any:
     ]
 
 
-def scaling(dataset: fv.Dataset, users: int, repeats: int, log: timing.Compilations) -> Any:
-    rows = []
+def scaling(options: Rounds) -> Any:
+    rows, users, log = [], options.users, timing.Compilations()
     for model, counts in {"mlp": (users, 10 * users), "cnn": (users // 10, users)}.items():
         jobs, late = {}, {}
         for count in counts:
-            f = setup(dataset, model, count)
-            fed = fv.fedavg(f.apply, learning_rate=RATE, batch_size=64, local_epochs=1)
-            value = functools.partial(duo, f.apply, f.validation)
+            f = options.federation(model, count)
+            fed, value = federations.fedavg(f), functools.partial(duo, f)
             if model == "mlp":
-                run = fv.simulate(
-                    fed,
-                    f.params,
-                    f.clients,
-                    f.key,
-                    rounds=10,
-                    value=lambda round, _, value=value: value(round),
-                    on_round=lambda _: log.count,
-                )
+                start = fed, f.params, f.clients, f.key
+                run = fv.simulate(*start, rounds=10, value=value, on_round=lambda _: log.count)
                 late[count] = run.history[-1].notes - run.history[0].notes
             jobs[count] = functools.partial(value, fed.train(fed.init(f.params, f.key), f.clients))
             log.warm(jobs[count])
-        times = timing.race(jobs, repeats * (3 if model == "mlp" else 1))
+        times = timing.medians(jobs, options.repeats * (3 if model == "mlp" else 1))
         rows += [
             {
                 "model": model,
@@ -195,8 +191,9 @@ def scaling(dataset: fv.Dataset, users: int, repeats: int, log: timing.Compilati
     return rows
 
 
-def selection(f: Federation) -> Any:
+def selection(options: Rounds) -> Any:
     """Rounds in which a fifth of the users train, against those in which all do."""
+    f = options.federation("mlp")
     fed, policy = fv.fedavg(f.apply), fv.policies.duo_selection(every=3)
     run = fv.simulate(
         fed,
@@ -223,31 +220,9 @@ def selection(f: Federation) -> Any:
 
 
 def main(options: Rounds) -> None:
-    timing.show_machine()
-    dataset, log = options.dataset(), timing.Compilations()
-    users, repeats = options.users, options.repeats
-    print(f"torch {torch.__version__}; data: {dataset.name}; {users} users")
-    tables = {
-        "cnn": lambda: against_torch(
-            trained(setup(dataset, "cnn", users), options.after),
-            64,
-            repeats,
-            log,
-            not options.channels_last,
-        ),
-        "mlp": lambda: against_torch(setup(dataset, "mlp", users), 10, 3 * repeats, log),
-        "fedjax": lambda: [
-            against_fedjax(setup(dataset, model, users), batch_size, repeats, options.peer)
-            for model, batch_size in {"mlp": 10, "cnn": 64}.items()
-        ],
-        "own": lambda: own_model(setup(dataset, "cnn", users), repeats, log),
-        "scaling": lambda: scaling(dataset, users, repeats, log),
-        "selection": lambda: selection(setup(dataset, "mlp", users)),
-    }
-    for name in options.tables:
-        check_choice("--tables", name, tables)
-    for name in options.tables:
-        timing.show(name, tables[name]())
+    print(f"torch {torch.__version__}; {options.users} users")
+    tables = cnn, mlp, fedjax, own, scaling, selection
+    timing.run_tables(options, {table.__name__: table for table in tables})
 
 
 if __name__ == "__main__":

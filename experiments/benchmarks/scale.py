@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import multiprocessing
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import psutil
-import timing
-from common import curves
+from common import curves, timing
 from flax import linen as nn
 
 import fedjax_value as fv
@@ -188,12 +185,11 @@ def draw(tables: dict[str, pd.DataFrame], path: Path) -> None:
 def main(options: Scale) -> None:
     for curve in options.curves:
         check_choice("--curves", curve, CURVES)
-    tables, fresh = {}, multiprocessing.get_context("spawn")
+    tables = {}
     for curve in options.curves or CURVES:
         _, sizes, lines = CURVES[curve]
         sizes = sizes[-1:] if options.largest else sizes[:1] if options.smallest else sizes
-        with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
-            rows = [pool.submit(point, curve, line, n).result() for line in lines for n in sizes]
+        rows = [timing.in_fresh_process(point, curve, line, n) for line in lines for n in sizes]
         timing.show(curve, tables.setdefault(curve, pd.DataFrame(rows)))
     timing.show_machine()  # Last, so that this process does not hold a GPU's memory meanwhile.
     if options.plot:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import timing
+from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
@@ -35,8 +34,8 @@ def compared(f: Any, round: fv.Round, repeats: int) -> dict[str, Any]:
 
     found, jobs = {}, {skip: functools.partial(duo, skip) for skip in (False, True)}
     if round.index == 0:
-        timing.race(jobs, 1)
-    times, rows = timing.race(jobs, repeats), len(f.validation[1])
+        timing.medians(jobs, 1)
+    times, rows = timing.medians(jobs, repeats), len(f.validation[1])
     every, skipping = (np.asarray(found[skip].info["loo"]) * rows for skip in jobs)
     return {
         "round": int(round.index),
@@ -48,25 +47,19 @@ def compared(f: Any, round: fv.Round, repeats: int) -> dict[str, Any]:
     }
 
 
-def measure(options: Skipping, dataset: fv.Dataset, noisy_users: int) -> Iterator[dict[str, Any]]:
+def measure(options: Skipping, noisy_users: int) -> list[dict[str, Any]]:
     counts = {"users": options.users, "noisy_users": noisy_users, "samples": options.samples}
-    users = noisy.gather(dataset, "cnn", gamma=0.1, sigma=0.1, seed=options.seed, **counts)
-    f = users.federation
-
-    def note(report: fv.Report) -> dict[str, Any] | None:
-        wanted = int(report.round.index) in (0, *options.rounds)
-        return compared(f, report.round, options.repeats) if wanted else None
-
-    start, rounds = (noisy.Training().fedavg(f), f.params, f.clients), max(options.rounds) + 1
-    run = fv.simulate(*start, f.key, rounds=rounds, corrupt=users.corrupt, on_round=note)
-    return ({"noisy users": noisy_users} | entry.notes for entry in run.history if entry.notes)
+    users = noisy.gather(options.dataset, "cnn", gamma=0.1, sigma=0.1, seed=options.seed, **counts)
+    f, rounds = users.federation, sorted({0, *options.rounds})
+    compare = functools.partial(compared, f, repeats=options.repeats)
+    rows = federations.at_rounds(federations.fedavg(f), f, rounds, compare, corrupt=users.corrupt)
+    return [{"noisy users": noisy_users} | row for row in rows]
 
 
 def main(options: Skipping) -> None:
     timing.show_machine()
-    dataset = options.dataset()
-    rows = [row for count in options.noisy_users for row in measure(options, dataset, count)]
-    timing.show(f"Duo on {dataset.name}", rows)
+    rows = [row for count in options.noisy_users for row in measure(options, count)]
+    timing.show(f"Duo on {options.dataset.name}", rows)
 
 
 if __name__ == "__main__":

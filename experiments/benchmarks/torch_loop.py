@@ -7,9 +7,12 @@ evaluation runs in inference mode on batches that fit the cache.
 
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch import nn
+
+from fedjax_value.core.trees import take
 
 EVALUATION_VALUES = 128 * 784  # Input values in a CNN's evaluation batch: the fastest on a CPU.
 
@@ -37,6 +40,12 @@ def vector(params: Any) -> torch.Tensor:
         else:
             pieces += [kernel.T, leaf["bias"]]
     return torch.from_numpy(np.concatenate([np.ravel(piece) for piece in pieces]))
+
+
+def matrix(stacked: Any) -> torch.Tensor:
+    """Parameters with a leading axis of clients, as a `vector` in each row."""
+    count = len(jax.tree.leaves(stacked)[0])
+    return torch.stack([vector(take(stacked, client)) for client in range(count)])
 
 
 class Loop:

@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-import timing
+from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import noisy
-from fedjax_value.core.checks import check_choice
 from fedjax_value.core.metrics import METRICS
 
 
@@ -32,18 +29,11 @@ class WholeRun(timing.Data):
     repeats: int = 3
 
 
-def training(options: WholeRun) -> None:
-    rows, dataset, compiler = [], options.dataset(), timing.Compilations()
+def training(options: WholeRun) -> Iterator[dict[str, Any]]:
+    dataset, compiler = options.dataset, timing.Compilations()
     for count in options.users:
-        setting = {
-            "noisy_users": 0,
-            "gamma": 0.5,
-            "sigma": 0,
-            "seed": 0,
-            "samples": options.samples,
-        }
-        f = noisy.gather(dataset, options.model, users=count, **setting).federation
-        start, rounds = (noisy.Training().fedavg(f), f.params, f.clients), options.rounds
+        f = federations.dirichlet(dataset, options.model, count, 0.5, samples=options.samples)
+        start, rounds = (federations.fedavg(f), f.params, f.clients), options.rounds
         problem = *start, f.validation, f.key
         jobs = {1: functools.partial(fv.simulate, *start, f.key, rounds=rounds)}
         for cost in (2, 10):
@@ -53,9 +43,9 @@ def training(options: WholeRun) -> None:
                 fv.retraining_shapley, *problem, rounds=rounds
             )
         compiling = {cost: compiler.warm(job) for cost, job in jobs.items()}
-        seconds = timing.race(jobs, options.repeats)
-        rows += [
-            {
+        seconds = timing.medians(jobs, options.repeats)
+        for cost, taken in seconds.items():
+            yield {
                 "clients": count,
                 "call": jobs[cost].func.__name__,
                 "trainings": cost,
@@ -63,12 +53,9 @@ def training(options: WholeRun) -> None:
                 "÷ trainings × plain": taken / cost / seconds[1],
                 "compiling": compiling[cost],
             }
-            for cost, taken in seconds.items()
-        ]
-    timing.show(f"The {options.model}, {options.rounds} rounds", rows)
 
 
-def alone(count: int, metric: str, classes: int) -> dict[str, Any]:
+def estimator_alone(count: int, metric: str, classes: int) -> dict[str, Any]:
     """The estimator's seconds at 10 trainings on 1,000 rows, with compiling and then without."""
     rng = np.random.default_rng(0)
     y, sizes, waited = rng.integers(classes, size=1000), rng.integers(50, 400, count), [0.0]
@@ -89,23 +76,17 @@ def alone(count: int, metric: str, classes: int) -> dict[str, Any]:
     return row | {"peak GB": timing.peak_gb()}
 
 
-def own(options: WholeRun) -> None:
-    kinds, rows = [("accuracy", 10), ("negative-loss", 10), ("auroc", 2), ("auroc", 10)], []
+def own(options: WholeRun) -> Iterator[dict[str, Any]]:
+    kinds = [("accuracy", 10), ("negative-loss", 10), ("auroc", 2), ("auroc", 10)]
     for count in options.users:
         for kind in kinds if count <= 50 else kinds[:1]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                rows.append(fresh.submit(alone, count, *kind).result())
-    timing.show("The estimator's own seconds, in a fresh process", rows)
+            yield timing.in_fresh_process(estimator_alone, count, *kind)
 
 
 def main(options: WholeRun) -> None:
-    parts = {"own": own, "training": training}
-    for name in options.tables:
-        check_choice("--tables", name, parts)
-    timing.show_machine()
-    for name, part in parts.items():  # A child's peak memory starts from its parent's.
-        if name in options.tables:
-            part(options)
+    print(f"model: {options.model}; {options.rounds} rounds")
+    # `own` comes first, since a child's peak memory starts from its parent's.
+    timing.run_tables(options, {"own": own, "training": training})
 
 
 if __name__ == "__main__":

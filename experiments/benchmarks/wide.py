@@ -2,20 +2,18 @@
 
 import dataclasses
 import functools
-import multiprocessing
 import pydoc_data.topics
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-import timing
+from common import timing
 from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.core.checks import check_choice
+from fedjax_value.results import scores
 
 USERS, WIDTH = 10, 32
 
@@ -53,21 +51,22 @@ def many_classes() -> list[dict[str, Any]]:
     game = functools.partial(fv.round_game, fed, round, (x[:10_000], y[:10_000]))
     jobs = {name: lambda method=method: method(game()) for name, method in methods.items()}
     first = {name: timing.seconds(job) for name, job in jobs.items()}
-    seconds, peak = timing.race(jobs, 3), timing.peak_gb()
+    seconds, peak = timing.medians(jobs, 3), timing.peak_gb()
     truth = fv.exact_shapley(game()).values
     return [
         {"method": name, "first call": first[name], "seconds": seconds[name], "peak GB": peak}
-        | {"error": error(job().values, truth)}
+        | {"error": scores.relative_error(job().values, truth)}
         for name, job in jobs.items()
     ]
 
 
-def classes(options: Wide) -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        timing.show("1,000 classes; the peak is of both", fresh.submit(many_classes).result())
+def classes(options: Wide) -> list[dict[str, Any]]:
+    """The peak memory is that of both methods."""
+    return timing.in_fresh_process(many_classes)
 
 
-def transformer(options: Wide) -> None:
+def transformer(options: Wide) -> list[dict[str, Any]]:
+    """The relative error on accuracy, in rounds 1 and 10."""
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split()).encode("ascii", "ignore")
     rows = np.frombuffer(text[: len(text) - len(text) % (WIDTH + 1)], "u1").reshape(-1, WIDTH + 1)
     x, y, net = rows[:, :-1].astype("i4"), rows[:, 1:].astype("i4"), Transformer()
@@ -87,26 +86,16 @@ def transformer(options: Wide) -> None:
                 truth = fv.exact_shapley(game := fv.round_game(fed, round, (x[held], y[held])))
                 for refine, found in errors.items():
                     values = fv.surrogate_shapley(game, key, refine=refine).values
-                    found.append(error(values, truth.values))
-    rows = [
+                    found.append(scores.relative_error(values, truth.values))
+    return [
         {"evaluations": 2 * USERS + 2 + refine, "median": float(np.median(e)), "worst": max(e)}
         for refine, e in errors.items()
     ]
-    timing.show("A transformer's rounds 1 and 10: the relative error on accuracy", rows)
-
-
-def error(values: Any, truth: Any) -> float:
-    return float(np.linalg.norm(values - truth) / np.linalg.norm(truth))
 
 
 def main(options: Wide) -> None:
-    parts = {"classes": classes, "transformer": transformer}
-    for name in options.tables:
-        check_choice("--tables", name, parts)
-    timing.show_machine()
-    for name, part in parts.items():
-        if name in options.tables:
-            part(options)
+    # `classes` comes first, since a child's peak memory starts from its parent's.
+    timing.run_tables(options, {"classes": classes, "transformer": transformer})
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
-"""Ripple Shapley's robustness study: its scenarios and its aggregation rules, by name."""
+"""How the scripts set up a federation: its split, its corruptions and its aggregation policy."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from fedjax_value import policies
-from fedjax_value.commands import methods
-from fedjax_value.commands.federation import Federation
+from fedjax_value.commands import methods, noisy
+from fedjax_value.commands.federation import Federation, federate
+from fedjax_value.core.round import Round
 from fedjax_value.data import scenarios
+from fedjax_value.data.partitions import dirichlet_partition
+from fedjax_value.data.sources import Dataset
 from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.history import Report
+from fedjax_value.training.loop import simulate
 from fedjax_value.training.policy import Policy
 
 SCENARIOS: dict[str, Callable[[Any], scenarios.Corruption | None]] = {
@@ -39,9 +44,35 @@ POLICIES: dict[str, tuple[Callable[[Federation, float], Policy], str | None]] = 
     "ripple": (lambda f, share: policies.ripple_weights(), "first-order"),
     "fitted": (lambda f, share: policies.fitted(f.apply, f.validation), None),
 }
-"""Each rule, given the federation and the participation; and the method whose values it takes."""
+"""Each policy, given the federation and the participation; and the method whose values it takes."""
 
 _S_FEDAVG = methods.Settings(permutations=10)
+
+
+def dirichlet(
+    dataset: Dataset, model: str, users: int, gamma: float, seed: int = 0, **options: Any
+) -> Federation:
+    """The data split over `users` by a Dirichlet draw. `options` are those of `federate`."""
+    split = functools.partial(dirichlet_partition, num_clients=users, concentration=gamma)
+    return federate(dataset, model, split, seed, **options)
+
+
+def fedavg(f: Federation, **changes: Any) -> FedAvg:
+    """DuoShapley's training, at rate 0.05 and batch 64 for one local epoch, with any `changes`."""
+    return noisy.Training(**changes).fedavg(f)
+
+
+def at_rounds(
+    fed: FedAvg, f: Federation, rounds: Sequence[int], measure: Callable[[Round], Any], **hooks: Any
+) -> list[Any]:
+    """Train once with these hooks, and `measure` each of the given rounds."""
+
+    def on_round(report: Report) -> Any:
+        return measure(report.round) if int(report.round.index) in rounds else None
+
+    start = fed, f.params, f.clients, f.key
+    run = simulate(*start, rounds=max(rounds) + 1, on_round=on_round, **hooks)
+    return [run.history[number].notes for number in rounds]
 
 
 def corrupted(
@@ -60,9 +91,9 @@ def corrupted(
 
 
 def hooks(name: str, f: Federation, participation: float) -> dict[str, Any]:
-    """`simulate`'s `policy` and `value` for a rule. "RULE:METHOD" gives it another's values."""
-    rule, _, method = name.partition(":")
-    make, own = POLICIES[rule]
+    """`simulate`'s `policy` and `value` by name. "POLICY:METHOD" gives it another's values."""
+    policy, _, method = name.partition(":")
+    make, default = POLICIES[policy]
     settings = methods.Settings() if method else _S_FEDAVG
-    value = methods.together([method or own], settings, f.game) if own else None
+    value = methods.together([method or default], settings, f.game) if default else None
     return {"policy": make(f, participation), "value": value}

@@ -1,6 +1,8 @@
-"""Timing that is fair on a noisy machine."""
+"""What the benchmarks share: their data, timing that is fair on a noisy machine, and tables."""
 
 import dataclasses
+import functools
+import multiprocessing
 import os
 import platform
 import re
@@ -9,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ import numpy as np
 import pandas as pd
 
 import fedjax_value as fv
+from fedjax_value.core.checks import check_choice
 from fedjax_value.results.folder import environment
 
 
@@ -29,17 +33,20 @@ class Data:
     paper_size: bool = False
     """Repeat the data to the papers' 60,000 training and 10,000 test samples."""
 
+    @functools.cached_property
     def dataset(self) -> fv.Dataset:
-        """Load what the flags name."""
-        found = fv.load_dataset(self.data)
-        if not self.paper_size:
-            return found
-        train, test = np.arange(60_000) % len(found.y_train), np.arange(10_000) % len(found.y_test)
-        splits = (
-            (found.x_train[train], found.y_train[train]),
-            (found.x_test[test], found.y_test[test]),
-        )
-        return fv.Dataset.from_arrays(f"{found.name}, repeated", *splits)
+        """Load what the flags name, and print its name."""
+        data = fv.load_dataset(self.data)
+        if self.paper_size:
+            train = np.arange(60_000) % len(data.y_train)
+            test = np.arange(10_000) % len(data.y_test)
+            data = fv.Dataset.from_arrays(
+                f"{data.name}, repeated",
+                (data.x_train[train], data.y_train[train]),
+                (data.x_test[test], data.y_test[test]),
+            )
+        print(f"data: {data.name}")
+        return data
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -49,13 +56,19 @@ def seconds(job: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def peak_gb() -> float:
-    """The most memory that this process has held."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_gb(max_rss: int | None = None) -> float:
+    """The most memory that this process has held, or another's `ru_maxrss`."""
+    peak = max_rss or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def race(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+def in_fresh_process(function: Callable, *arguments: Any) -> Any:
+    """Call it where nothing has been compiled yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def medians(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
     """Each job's median time. They take turns, so that a slow spell falls on all of them."""
     laps = [{name: seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
     return {name: statistics.median(lap[name] for lap in laps) for name in jobs}
@@ -78,6 +91,16 @@ class Compilations:
         self.count += event.endswith("backend_compile_duration")
         if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
             self.seconds += duration_secs
+
+
+def run_tables(options: Any, tables: Mapping[str, Callable[[Any], Any]]) -> None:
+    """Measure and print those that `--tables` names, in this order. Each maps the flags to rows."""
+    for name in options.tables:
+        check_choice("--tables", name, tables)
+    show_machine()
+    for name, measure in tables.items():
+        if name in options.tables:
+            show(name, [*measure(options)])
 
 
 def show_machine() -> None:
