@@ -45,9 +45,9 @@ def main(given: Alpha) -> None:
     check_range("--alphas", options.alphas, 0, 1)
     check_range("--gammas", options.gammas, 0, open_low=True)
     check_range("--tau and --taus", [options.tau, *options.taus], 0, open_low=True)
-    dataset, shelf = study.begin("alpha", options, "alphas", "fractions", "gammas", "taus")
+    dataset, store = study.begin("alpha", options, "alphas", "fractions", "gammas", "taus")
     names = ["duo", *(f"{ranking.FIXED}{alpha:g}" for alpha in options.alphas)]
-    work = ranking.Retrainer(options, dataset, shelf, lambda _: names)
+    work = ranking.Retrainer(options, dataset, store, lambda _: names)
 
     @functools.lru_cache(1)
     def alphas(**who: Any) -> np.ndarray:
@@ -62,7 +62,7 @@ def main(given: Alpha) -> None:
         start = options.fedavg(f), f.params, f.clients, f.key
         hooks = {
             "corrupt": users.corrupt,
-            "checkpoint": shelf.checkpoint.including(taus=options.taus),
+            "checkpoint": store.checkpoint.including(taus=options.taus),
         }
         run = fv.simulate(*start, rounds=options.rounds, on_round=note, **hooks)
         return np.array([entry.notes for entry in run.history])
@@ -83,21 +83,21 @@ def main(given: Alpha) -> None:
         method=names,
         seed=options.seeds,
     )
-    summary, _ = study.complete(shelf, jobs, work, ("gamma", "seed"))
+    summary, _ = store.complete(jobs, work, ("gamma", "seed"))
     title = f"The top users alone, by adaptive α (duo) and by fixed α\n{where}"
     line = "fraction", "test_accuracy", "method"
-    curves.panels(summary, shelf.file("addition.png"), title, ["gamma"], line)
+    curves.panels(summary, store.file("addition.png"), title, ["gamma"], line)
 
     jobs = study.grid(
         noisy_users=[0, noisy_users], gamma=options.gammas, tau=options.taus, seed=options.seeds
     )
-    means, rounds = study.complete(shelf, jobs, follow, ("noisy_users", "gamma", "seed"), "alpha")
-    tables.write(means, shelf.file("alphas.csv"))
+    means, rounds = store.complete(jobs, follow, ("noisy_users", "gamma", "seed"), "alpha")
+    tables.write(means, store.file("alphas.csv"))
     rounds["rule"] = rounds["tau"].map("τ = {:g}".format)
     line, split = ("round", "alpha", "rule"), ["noisy_users", "gamma"]
-    curves.panels(rounds, shelf.file("alpha.png"), f"The adaptive α, {where}", split, line)
+    curves.panels(rounds, store.file("alpha.png"), f"The adaptive α, {where}", split, line)
     study.show_means(means, split, "tau", "Mean α by τ, %", "alpha")
-    study.finish(shelf, summary, ["gamma", "fraction"], "method")
+    store.finish(summary, ["gamma", "fraction"], "method")
 
 
 if __name__ == "__main__":

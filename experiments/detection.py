@@ -76,14 +76,14 @@ def main(given: Detection) -> None:
     check_range("--sigma", options.sigma, 0)
     for name in options.offenders:
         check_choice("--offenders", name, OFFENDERS)
-    dataset, shelf = study.begin("detection", options, "offenders", "tails")
+    dataset, store = study.begin("detection", options, "offenders", "tails")
 
     @functools.lru_cache(1)
     def measure(**setting: Any) -> Any:
         fed, f, scenario, bad, rare = federation(options, dataset, **setting)
         value = methods.together(["alignment", *BASELINES], methods.Settings(tau=0.3), f.game)
         hooks = {"rounds": options.rounds, "corrupt": scenario.corrupt, "value": value}
-        run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=shelf.checkpoint, **hooks)
+        run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=store.checkpoint, **hooks)
         screen = fv.Screen.start(len(bad), dataset.num_classes)
         for entry in run.history:
             screen = screen.record(entry.estimates["alignment"], entry.cohort)
@@ -111,14 +111,14 @@ def main(given: Detection) -> None:
         score=["screen", *BASELINES],
         seed=options.seeds,
     )
-    summary, _ = study.complete(shelf, jobs, run, ("offender", "tail", "seed"))
+    summary, _ = store.complete(jobs, run, ("offender", "tail", "seed"))
     title = f"Honest users against offenders, {options.model} on {dataset.name}"
     line = "offender", "auc", "score"
-    curves.panels(summary, shelf.file("auc.png"), title, ["tail"], line)
+    curves.panels(summary, store.file("auc.png"), title, ["tail"], line)
     if summary["rare_users"].any():
         heading = "Holders of rare classes that are flagged, %"
         study.show_means(summary, ["tail", "offender"], "score", heading, "rare_flagged")
-    study.finish(shelf, summary, ["tail", "offender"], "score", "auc")
+    store.finish(summary, ["tail", "offender"], "score", "auc")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ method's payout shares and the true ones.
 """
 
 import dataclasses
-import json
-import subprocess
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from common import study
+from common import curves, study
 from common.consortia import LEARNERS, SCENARIOS, VALIDATION_ROWS, Consortium, consortium
-from common.reference import reference
-from common.shelf import Record
+from common.reference import reference, shapiq
+from common.study import Record
 from jax.tree_util import Partial
 
 import fedjax_value as fv
@@ -30,7 +28,7 @@ from fedjax_value.commands import console
 from fedjax_value.commands.options import Options, Resuming, check_counts
 from fedjax_value.core.checks import check_choice, check_count
 from fedjax_value.core.metrics import METRICS
-from fedjax_value.results import plots, scores, tables
+from fedjax_value.results import scores, tables
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,13 +65,13 @@ def misplaced(values: Any, truth: Any) -> float:
     return float(50 * np.abs(paid - verdicts.shares(truth)).sum())
 
 
-def judged(method: str, cost: float, values: Any, truth: Any, **more: Any) -> Record:
+def result_row(method: str, cost: float, values: Any, truth: Any, **more: Any) -> Record:
     """A row of the results."""
     errors = {"misplaced": misplaced(values, truth), "spearman": scores.spearman(values, truth)}
     return {"method": method, "trainings": cost, **errors, **more}
 
 
-def covered(values: Any, truth: Any, *errors: Any) -> float:
+def coverage(values: Any, truth: Any, *errors: Any) -> float:
     """The percentage of the clients whose 95% interval, from these errors, holds the truth."""
     reach = 1.96 * np.sqrt(sum(np.square(error) for error in errors))
     return float(100 * np.mean(np.abs(np.asarray(values) - truth) <= reach + 1e-6))
@@ -86,13 +84,13 @@ def metrics_of(c: Consortium) -> list[str]:
     )
 
 
-def scored(c: Consortium, metric: str, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
+def score(c: Consortium, metric: str, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The metric of each of a stack of outputs."""
     outputs = np.log(np.maximum(outputs, 1e-15)) if c.kind == "probabilities" else outputs
     return np.asarray(jax.jit(jax.vmap(METRICS[metric].metric, (0, None)))(outputs, y), float)
 
 
-def guess(c: Consortium, metric: str, y: np.ndarray) -> float:
+def empty_value(c: Consortium, metric: str, y: np.ndarray) -> float:
     """v(∅): the score of the best constant guess."""
     if c.kind == "values":
         return 0.0
@@ -100,16 +98,16 @@ def guess(c: Consortium, metric: str, y: np.ndarray) -> float:
     return float(METRICS[metric].metric(np.log(np.tile(shares, (len(y), 1))), y))
 
 
-def estimated(c: Consortium, metric: str, train: Any, trainings: float, **more: Any) -> fv.Estimate:
+def estimate(c: Consortium, metric: str, train: Any, trainings: float, **more: Any) -> fv.Estimate:
     """Whole-run values from a function that gives coalitions' outputs."""
     problem = c.sizes, c.validation[1], jax.random.key(c.seed)
     return fv.whole_run_shapley(train, *problem, trainings, METRICS[metric].metric, c.kind, **more)
 
 
-def free(c: Consortium, truth: np.ndarray) -> Iterator[Record]:
+def free_baselines(c: Consortium, truth: np.ndarray) -> Iterator[Record]:
     """The ways of paying that cost nothing."""
-    yield judged("equal shares", 0, np.ones(len(truth)), truth)
-    yield judged("size", 0, c.sizes, truth)
+    yield result_row("equal shares", 0, np.ones(len(truth)), truth)
+    yield result_row("size", 0, c.sizes, truth)
 
 
 def by_rounds(c: Consortium, metric: str, truth: np.ndarray) -> Iterator[Record]:
@@ -123,23 +121,23 @@ def by_rounds(c: Consortium, metric: str, truth: np.ndarray) -> Iterator[Record]
         return fv.surrogate_shapley(fv.RoundGame(fed.local.model, *parts, **options), key)
 
     run = fv.simulate(*c.start, jax.random.key(c.seed), rounds=c.rounds, value=value)
-    yield judged("summed round values", 1, run.ledger.total, truth)
+    yield result_row("summed round values", 1, run.ledger.total, truth)
     game = summed[0].game(fed.local.model, c.validation, **options)
-    yield judged("OR", 1, fv.exact_shapley(game).values, truth)
+    yield result_row("OR", 1, fv.exact_shapley(game).values, truth)
 
 
-def every(count: int) -> np.ndarray:
+def coalitions(count: int) -> np.ndarray:
     """Each coalition but the empty one. Coalition S is row Σ_{i∈S} 2^i − 1."""
     return np.asarray(all_coalitions(jnp.ones(count, bool))[0])[1:]
 
 
 def shapley(table: np.ndarray) -> np.ndarray:
-    """From v − v(∅) in the order of `every`."""
+    """From v − v(∅) in the order of `coalitions`."""
     return np.asarray(from_table(np.append(0, table), np.ones(len(table).bit_length(), bool)))
 
 
 def row_of(members: np.ndarray) -> int:
-    """Where a coalition stands in `every`."""
+    """Where a coalition stands in `coalitions`."""
     return int(members @ (1 << np.arange(len(members)))) - 1
 
 
@@ -149,23 +147,26 @@ def exact(c: Consortium, options: Payouts) -> Iterator[Record]:
     `covered_stand_in` tests the stand-in's interval against the exact values. `covered` tests the
     whole interval against those on all the other held-out rows, whose own noise is allowed for.
     """
-    masks, (x, y), cut = every(len(c.parts)), c.held_out, VALIDATION_ROWS
+    masks, (x, y), cut = coalitions(len(c.parts)), c.held_out, VALIDATION_ROWS
     outputs = c.outputs(masks, x)
     for metric in metrics_of(c):
         table, beyond = (
-            scored(c, metric, outputs[:, rows], y[rows]) - guess(c, metric, y[rows])
+            score(c, metric, outputs[:, rows], y[rows]) - empty_value(c, metric, y[rows])
             for rows in (slice(cut), slice(cut, None))
         )
         truth, population = shapley(table), shapley(beyond)
-        rows = [*free(c, truth), *(by_rounds(c, metric, truth) if c.learner != "trees" else ())]
+        rows = [
+            *free_baselines(c, truth),
+            *(by_rounds(c, metric, truth) if c.learner != "trees" else ()),
+        ]
         for cost in (2, 5, 10):
-            found = estimated(c, metric, lambda members: outputs[row_of(members), :cut], cost)
+            found = estimate(c, metric, lambda members: outputs[row_of(members), :cut], cost)
             noise = found.info["stderr_rows"] * (cut / (len(y) - cut)) ** 0.5
             bars = {
-                "covered_stand_in": covered(found.values, truth, found.info["stderr_stand_in"]),
-                "covered": covered(found.values, population, found.stderr, noise),
+                "covered_stand_in": coverage(found.values, truth, found.info["stderr_stand_in"]),
+                "covered": coverage(found.values, population, found.stderr, noise),
             }
-            rows.append(judged("whole-run", cost, found.values, truth, **bars))
+            rows.append(result_row("whole-run", cost, found.values, truth, **bars))
         if options.peer:
             rows += peers(options.peer, table, masks @ c.sizes / c.sizes.sum(), truth)
         yield from (row | {"metric": metric} for row in rows)
@@ -193,9 +194,8 @@ def samples(c: Consortium, options: Payouts) -> Iterator[Record]:
 def peers(python: Path, table: np.ndarray, costs: np.ndarray, truth: Any) -> list[Record]:
     """shapiq's estimators, each charged for its distinct coalitions as ours is."""
     game = {"table": [0, *table.tolist()], "costs": [0, *costs.tolist()], "budgets": [2, 5, 10]}
-    command = [python, Path(__file__).parent / "common/shapiq_peer.py"]
-    (answers,) = json.loads(subprocess.check_output(command, input=json.dumps([game]).encode()))
-    return [judged(f"shapiq {name}", cost, values, truth) for name, cost, values in answers]
+    (answers,) = shapiq(python, [game])
+    return [result_row(f"shapiq {name}", cost, values, truth) for name, cost, values in answers]
 
 
 def large(c: Consortium, options: Payouts) -> Iterator[Record]:
@@ -203,23 +203,23 @@ def large(c: Consortium, options: Payouts) -> Iterator[Record]:
     (x, y), metric, count = c.validation, metrics_of(c)[0], len(c.parts)
 
     def value(masks: np.ndarray) -> np.ndarray:
-        return scored(c, metric, c.outputs(masks, x), y) - guess(c, metric, y)
+        return score(c, metric, c.outputs(masks, x), y) - empty_value(c, metric, y)
 
     truth, covariance = reference(value, count, options.effort, np.random.default_rng(c.seed))
     own = {"method": "the reference", "misplaced": 100 * verdicts.misplaced(truth, covariance)}
-    rows = [own | {"trainings": 0}, *free(c, truth)]
+    rows = [own | {"trainings": 0}, *free_baselines(c, truth)]
     for cost in (2, 5, 10, 20):
         problem = c.sizes, y, jax.random.key(c.seed)
-        asker = fv.WholeRunStudy(
+        session = fv.WholeRunStudy(
             *problem, trainings=cost, metric=METRICS[metric].metric, outputs=c.kind
         )
-        while len(wanted := asker.ask()):
+        while len(wanted := session.ask()):
             for members, outputs in zip(wanted, c.outputs(wanted, x), strict=True):
-                asker.tell(members, outputs)
-        found = asker.estimate()
+                session.tell(members, outputs)
+        found = session.estimate()
         errors = found.info["stderr_stand_in"], np.diag(covariance) ** 0.5
-        bars = {"covered_stand_in": covered(found.values, truth, *errors)}
-        rows.append(judged("whole-run", cost, found.values, truth, **bars))
+        bars = {"covered_stand_in": coverage(found.values, truth, *errors)}
+        rows.append(result_row("whole-run", cost, found.values, truth, **bars))
     yield from (row | {"metric": metric} for row in rows)
 
 
@@ -228,19 +228,21 @@ def seeds(c: Consortium, options: Payouts) -> Iterator[Record]:
 
     The stand-in is left out, by training every coalition, so that the seeds' part stands alone.
     """
-    (x, y), metric, masks = c.validation, metrics_of(c)[0], every(len(c.parts))
+    (x, y), metric, masks = c.validation, metrics_of(c)[0], coalitions(len(c.parts))
     outputs = [c.outputs(masks, x, repeat) for repeat in range(12)]
-    truths = np.array([shapley(scored(c, metric, z, y) - guess(c, metric, y)) for z in outputs])
+    truths = np.array(
+        [shapley(score(c, metric, z, y) - empty_value(c, metric, y)) for z in outputs]
+    )
     for first in range(0, 12, 3):
 
         def train(members: np.ndarray, seed: int, first: int = first) -> np.ndarray:
             return outputs[first + seed][row_of(members)]
 
-        found = estimated(c, metric, train, len(masks), seeds=3)
+        found = estimate(c, metric, train, len(masks), seeds=3)
         others = np.delete(truths, range(first, first + 3), axis=0)
         errors = found.info["stderr_seeds"], others.std(0, ddof=1) / len(others) ** 0.5
-        bars = {"covered": covered(found.values, others.mean(0), *errors), "metric": metric}
-        yield judged(
+        bars = {"covered": coverage(found.values, others.mean(0), *errors), "metric": metric}
+        yield result_row(
             "whole-run, 3 seeds", 3 * 2 ** (len(c.parts) - 1), found.values, others.mean(0), **bars
         )
 
@@ -289,7 +291,7 @@ def main(options: Payouts) -> None:
     check_count("--users", options.users, 3)
     check_count("--large-users", options.large_users, 3)
     check_retraining(options.users)
-    dataset, shelf = study.begin("payouts", options, "parts", "learners", "scenarios")
+    dataset, store = study.begin("payouts", options, "parts", "learners", "scenarios")
 
     def play(part: str, learner: str, scenario: str, seed: int) -> Record:
         count = options.large_users if part == "large" else options.users
@@ -300,18 +302,18 @@ def main(options: Payouts) -> None:
     lists = {"learner": options.learners, "scenario": options.scenarios, "seed": options.seeds}
     jobs = study.grid(part=options.parts, **lists)
     jobs = [job for job in jobs if job["learner"] != "trees" or job["part"] in ("exact", "large")]
-    rows = study.complete(shelf, jobs, play, ["part", "learner"], "game", rows="games.csv")[1]
+    rows = store.complete(jobs, play, ["part", "learner"], "game", rows="games.csv")[1]
     for part, table in rows.groupby("part"):
-        tables.write(summary := summarised(table), shelf.file(f"{part}.csv"))
+        tables.write(summary := summarise(table), store.file(f"{part}.csv"))
         console.show_table(
             summary.round(2).astype(object).fillna(""), f"{part}: means over the games, in percent"
         )
         if part in ("exact", "large"):
-            draw(summary, shelf.file(f"{part}.png"), dataset.name)
-    console.say(f"Results: {shelf.path}")
+            draw(summary, store.file(f"{part}.png"), dataset.name)
+    console.say(f"Results: {store.path}")
 
 
-def summarised(table: pd.DataFrame) -> pd.DataFrame:
+def summarise(table: pd.DataFrame) -> pd.DataFrame:
     """The means for each learner, metric, method and cost; and the ends of the main figure."""
     table = table.drop(columns=["round", "seed"]).dropna(axis=1, how="all")
     groups = table.groupby(["learner", "metric", "method", "trainings"])
@@ -323,19 +325,15 @@ def summarised(table: pd.DataFrame) -> pd.DataFrame:
 def draw(summary: pd.DataFrame, path: Path, data: str) -> None:
     """What is misplaced against what it costs, for each learner and metric."""
     panels = summary.groupby(["learner", "metric"])
-    columns, styles = min(len(panels), 3), {m: i for i, m in enumerate(summary["method"].unique())}
+    styles = {method: number for number, method in enumerate(summary["method"].unique())}
     title = f"The share of the budget that goes to the wrong client\n{data}"
-    with plots.canvas(path, title, -(-len(panels) // columns), columns, squeeze=False) as axes:
-        marks = {}
-        for ax, (names, table) in zip(axes.flat, panels, strict=False):
+    with curves.grid(path, title, len(panels), 3) as axes:
+        for ax, (names, table) in zip(axes, panels, strict=True):
             for method, line in table.groupby("method"):
-                style = {"color": f"C{styles[method]}", "marker": "osD^vP*X<>ph"[styles[method]]}
-                (marks[method],) = ax.plot(line["trainings"], line["misplaced"], **style)
+                style = {"color": f"C{styles[method]}", "marker": curves.MARKERS[styles[method]]}
+                ax.plot(line["trainings"], line["misplaced"], label=method, **style)
             ax.set(title=", ".join(names), xlabel="trainings", ylabel="misplaced, %", yscale="log")
             ax.set_yticks([0.3, 1, 3, 10, 30])
-        for ax in axes.flat[len(panels) :]:
-            ax.set_visible(False)
-        axes.flat[0].figure.legend(marks.values(), marks, loc="outside lower center", ncols=4)
 
 
 if __name__ == "__main__":

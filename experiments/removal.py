@@ -69,7 +69,7 @@ def main(given: Removal) -> None:
         check_choice("--figures", str(figure), list("23467"))
     for name in options.methods:
         check_choice("--methods", name, [*methods.BY_ROUND, "or"])
-    dataset, shelf = study.begin("removal", options, "figures", "methods", "fractions")
+    dataset, store = study.begin("removal", options, "figures", "methods", "fractions")
 
     def affordable(users: int) -> list[str]:
         return [name for name in options.methods if users <= SMALL or METHODS[name].cheap]
@@ -80,18 +80,18 @@ def main(given: Removal) -> None:
         for grid in grids.values()
         for job in study.grid(**grid, method=affordable(grid["users"][0]), seed=options.seeds)
     ]
-    work = ranking.Retrainer(options, dataset, shelf, lambda job: affordable(job["users"]))
-    summary, _ = study.complete(shelf, jobs, work, ("users", "noisy_users", "gamma", "seed"))
+    work = ranking.Retrainer(options, dataset, store, lambda job: affordable(job["users"]))
+    summary, _ = store.complete(jobs, work, ("users", "noisy_users", "gamma", "seed"))
     for figure, grid in grids.items():
         runs, path = summary[summary.isin(grid)[list(grid)].all(axis=1)], f"figure_{figure}.png"
         title = f"{grid['users'][0]} honest and {grid['noisy_users'][0]} noisy users"
         title += f", {options.model} on {dataset.name}"
         if len(runs) and figure in (4, 6):
-            against_runtime(runs, shelf.file(path), title)
+            against_runtime(runs, store.file(path), title)
         elif len(runs):
             line = "fraction", "test_accuracy", "method"
-            curves.panels(runs, shelf.file(path), title, ["action", "gamma"], line, columns=2)
-    study.finish(shelf, summary, ["users", "noisy_users", "gamma", "action", "fraction"], "method")
+            curves.panels(runs, store.file(path), title, ["action", "gamma"], line, columns=2)
+    store.finish(summary, ["users", "noisy_users", "gamma", "action", "fraction"], "method")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def checked(given: Robustness) -> Any:
 
 def main(given: Robustness) -> None:
     options = checked(given)
-    dataset, shelf = study.begin("robustness", options, "scenarios", "policies")
+    dataset, store = study.begin("robustness", options, "scenarios", "policies")
     model = options.model or ("small-cnn" if dataset.x_train.shape[3:] == (3,) else "mlp")
 
     @functools.lru_cache(1)
@@ -73,15 +73,15 @@ def main(given: Robustness) -> None:
     def run(scenario: str, policy: str, seed: int) -> Any:
         fed, f, applied = federation(seed, scenario)
         hooks = federations.hooks(policy, f, options.participation) | {"corrupt": applied.corrupt}
-        return study.trained(fed, f, options.rounds, checkpoint=shelf.checkpoint, **hooks)
+        return study.trained(fed, f, options.rounds, checkpoint=store.checkpoint, **hooks)
 
     jobs = study.grid(scenario=options.scenarios, policy=options.policies, seed=options.seeds)
-    summary, rounds = study.complete(shelf, jobs, run, together=("seed", "scenario"))
+    summary, rounds = store.complete(jobs, run, together=("seed", "scenario"))
     title = f"Aggregation policies, {model} on {dataset.name}"
     line = "round", "test_accuracy", "policy"
     smooth = max(1, options.rounds // 10)
-    curves.panels(rounds, shelf.file("accuracy.png"), title, ["scenario"], line, smooth=smooth)
-    study.finish(shelf, summary, "scenario", "policy")
+    curves.panels(rounds, store.file("accuracy.png"), title, ["scenario"], line, smooth=smooth)
+    store.finish(summary, "scenario", "policy")
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def noisy_count(honest: int, share: float) -> int:
 def main(given: Selection) -> None:
     options = checked(given)
     lists = "policies", "gammas", "sigmas", "noisy_shares"
-    dataset, shelf = study.begin("selection", options, *lists)
+    dataset, store = study.begin("selection", options, *lists)
     gather = functools.lru_cache(1)(
         functools.partial(
             noisy.gather, dataset, options.model, users=options.users, samples=options.samples
@@ -87,7 +87,7 @@ def main(given: Selection) -> None:
 
     def run(policy: str, noisy_share: float, **setting: Any) -> Any:
         users = gather(noisy_users=noisy_count(options.users, noisy_share), **setting)
-        f, hooks = users.federation, {"corrupt": users.corrupt, "checkpoint": shelf.checkpoint}
+        f, hooks = users.federation, {"corrupt": users.corrupt, "checkpoint": store.checkpoint}
         if policy not in BASELINES:
             rule = {name: getattr(options, name) for name in ("share", "every", "beta")}
             value = methods.together([policy], methods.Settings(tau=options.tau), f.game)
@@ -105,13 +105,13 @@ def main(given: Selection) -> None:
     setting = ["noisy_share", "sigma", "gamma"]
     choices = {name: map(float, getattr(options, f"{name}s")) for name in setting}
     jobs = study.grid(**choices, policy=options.policies, seed=options.seeds)
-    summary, rounds = study.complete(shelf, jobs, run, together=(*setting, "seed"))
+    summary, rounds = store.complete(jobs, run, together=(*setting, "seed"))
     for measure, name in {"test_accuracy": "accuracy", "noisy_chosen": "noisy_chosen"}.items():
         title = f"Selecting {options.share:.0%} of the users, {options.model} on {dataset.name}"
         line = "round", measure, "policy"
-        curves.panels(rounds, shelf.file(f"{name}.png"), title, setting, line)
+        curves.panels(rounds, store.file(f"{name}.png"), title, setting, line)
     study.show_means(summary, setting, "policy", "Noisy users among the chosen, %", "noisy_chosen")
-    study.finish(shelf, summary, setting, "policy")
+    store.finish(summary, setting, "policy")
 
 
 if __name__ == "__main__":

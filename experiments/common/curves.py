@@ -1,6 +1,7 @@
 """The studies' plots: means and spreads over seeds."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 
 from fedjax_value.results.plots import canvas
 
-_MARKERS = "osD^vP*X<>ph"
+MARKERS = "osD^vP*X<>ph"
 
 
 def bands(ax: Any, table: pd.DataFrame, x: str, y: str, by: str, names: Sequence[str]) -> None:
@@ -21,7 +22,7 @@ def bands(ax: Any, table: pd.DataFrame, x: str, y: str, by: str, names: Sequence
         spread = table[table[by] == name].groupby(x)[y].agg(["mean", "std"]).dropna(subset="mean")
         if len(spread):
             style = {"color": f"C{number % 10}", "linestyle": "-" if number < 10 else "--"}
-            marker = _MARKERS[number % len(_MARKERS)] if len(spread) < 15 else None
+            marker = MARKERS[number % len(MARKERS)] if len(spread) < 15 else None
             mean, std = spread["mean"], spread["std"].fillna(0)
             ax.plot(mean, marker=marker, markersize=5, linewidth=1.3, label=name, **style)
             ax.fill_between(mean.index, mean - std, mean + std, color=style["color"], alpha=0.12)
@@ -31,10 +32,25 @@ def bands(ax: Any, table: pd.DataFrame, x: str, y: str, by: str, names: Sequence
 def crosses(ax: Any, table: pd.DataFrame, x: str, y: str, by: str) -> None:
     """A point at the means for each value of `by`, with bars of ± a standard deviation in `y`."""
     for number, (name, part) in enumerate(table.groupby(by)):
-        style = {"marker": _MARKERS[number % len(_MARKERS)], "elinewidth": 0.8, "linestyle": ""}
+        style = {"marker": MARKERS[number % len(MARKERS)], "elinewidth": 0.8, "linestyle": ""}
         spread = np.nan_to_num(part[y].std())
         ax.errorbar(part[x].mean(), part[y].mean(), spread, label=name, **style)
     ax.set(xlabel=x, ylabel=y.replace("_", " "))
+
+
+@contextlib.contextmanager
+def grid(path: Path, title: str, count: int, columns: int) -> Iterator[Sequence[Any]]:
+    """The axes of `count` panels, in rows of at most `columns`, with one legend below them."""
+    columns = min(columns, count)
+    with canvas(path, title, -(-count // columns), columns, squeeze=False) as axes:
+        yield axes.flat[:count]
+        entries = {}
+        for number, ax in enumerate(axes.flat):
+            ax.set_visible(number < count)
+            marks, labels = ax.get_legend_handles_labels()
+            entries |= zip(labels, marks, strict=True)
+        place = {"loc": "outside lower center", "ncols": min(len(entries), 3 * max(columns, 2))}
+        axes.flat[0].figure.legend(entries.values(), entries, **place)
 
 
 def panels(
@@ -55,30 +71,20 @@ def panels(
     curves = table.groupby([*split, by, "seed"])[y]
     table = table.assign(**{y: curves.transform(lambda c: c.rolling(smooth, 1).mean())})
     groups, names = table.groupby(list(split), sort=False), list(dict.fromkeys(table[by]))
-    columns = min(columns, len(groups))
-    rows = -(-len(groups) // columns)
     note = f"means of {table['seed'].nunique()} seed(s), ± one standard deviation"
     note += f", smoothed over {smooth} rounds" * (smooth > 1)
-    with canvas(path, f"{title}\n{note}", rows, columns, squeeze=False) as axes:
-        entries = {}
-        for ax, (values, part) in zip(axes.flat, groups, strict=False):
+    with grid(path, f"{title}\n{note}", len(groups), columns) as axes:
+        for ax, (values, part) in zip(axes, groups, strict=True):
             bands(ax, part, x, y, by, names)
             words = (
                 v if isinstance(v, str) else f"{k.replace('_', ' ')} {v:g}"
                 for k, v in zip(split, values, strict=True)
             )
             ax.set_title(", ".join(words), fontsize=10)
-            entries |= {
-                label: mark for mark, label in zip(*ax.get_legend_handles_labels(), strict=True)
-            }
-        for ax in axes.flat[len(groups) :]:
-            ax.set_visible(False)
-        place = {"loc": "outside lower center", "ncols": min(len(entries), 3 * max(columns, 2))}
-        axes.flat[0].figure.legend(entries.values(), entries, **place)
 
 
 def lines(ax: Any, table: pd.DataFrame, x: str, y: str, by: str) -> None:
     """A line of `y` against `x` for each value of `by`, with markers that differ."""
     for number, (name, part) in enumerate(table.groupby(by, sort=False)):
-        ax.plot(part[x], part[y], marker=_MARKERS[number % len(_MARKERS)], markersize=5, label=name)
+        ax.plot(part[x], part[y], marker=MARKERS[number % len(MARKERS)], markersize=5, label=name)
     ax.set(xlabel=x, ylabel=y.replace("_", " "))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from common import study
-from common.shelf import Record, Shelf
+from common.study import Record, RunStore
 
 from fedjax_value.client_value.duo import with_alpha
 from fedjax_value.commands import methods, noisy
@@ -59,18 +59,18 @@ class Retrainer:
         self,
         options: Any,
         dataset: Dataset,
-        shelf: Shelf,
+        store: RunStore,
         names: Callable[[Record], Sequence[str]],
     ) -> None:
         """`names(federation)` lists the methods that are to value it together."""
-        self.options, self.dataset, self.shelf, self.names = options, dataset, shelf, names
+        self.options, self.dataset, self.store, self.names = options, dataset, store, names
         self.users = functools.lru_cache(1)(self._users)
         self._accuracy = functools.cache(self._train)
 
     def __call__(self, *, action: str, method: str, fraction: float, **setting: Any) -> Record:
         """One run: "add" trains the method's top `fraction` alone, and "remove" all the others."""
         names = list(self.names(setting))
-        found = self.shelf.once(setting | {"names": names}, self._value, "values")[method]
+        found = self.store.cached(setting | {"names": names}, self._value, "values")[method]
         top = np.array(found["ranks"]) <= share_of(len(found["ranks"]), fraction)
         members = top if action == "add" else ~top
         return {
@@ -90,7 +90,7 @@ class Retrainer:
     def _train(self, members: tuple[bool, ...], *, rounds: int, tau: float, **who: Any) -> float:
         users = self.users(**who)
         f, only = users.federation, Policy(select=lambda *_: np.array(members))
-        hooks = {"corrupt": users.corrupt, "policy": only, "checkpoint": self.shelf.checkpoint}
+        hooks = {"corrupt": users.corrupt, "policy": only, "checkpoint": self.store.checkpoint}
         return study.trained(self.options.fedavg(f), f, rounds, curve=False, **hooks)[
             "test_accuracy"
         ]
@@ -112,7 +112,7 @@ class Retrainer:
             start = self.options.fedavg(f), f.params, f.clients, f.key
             value = dataclasses.replace(real_ones, update=update)
             hooks: Any = {"corrupt": users.corrupt, "value": value, "beta": self.options.beta}
-            checkpoint = self.shelf.checkpoint if saved else None
+            checkpoint = self.store.checkpoint if saved else None
             done = simulate(*start, rounds=rounds, checkpoint=checkpoint, **hooks)
             return closed(done, done.result[0]), done.result[1]
 
