@@ -32,6 +32,9 @@ PRESETS = {
 }
 FIGURE_8 = ("mr", "tmr", "tmc", "gtg", "solo", "loo", "duo", "surrogate", "permutation")
 SETTINGS = methods.Settings(tau=1.0, check=0)
+AT_DEFAULTS = ("solo", "loo", "duo", "complementary", "permutation", "tmc", "gtg")
+REFINEMENTS = (0, 20, 60, 200)
+PERMUTATIONS = (10, 20, 40, 80, 160, 320, 1000)
 BUDGETS = (32, 64, 128, 220, 320, 480, 720, 960)
 PEERS = (
     "KernelSHAP, paired",
@@ -104,13 +107,13 @@ def five(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[
 def estimators(tabulated: TabulatedGame) -> Iterator[tuple[str, Any, Callable]]:
     """Each method at each budget, as a function from a key to an estimate."""
     game, outputs = tabulated.game(), tabulated.output_game()
-    for name in ("solo", "loo", "duo", "complementary", "permutation", "tmc", "gtg"):
+    for name in AT_DEFAULTS:
         chosen = outputs if name == "duo" else game
         yield name, "default", functools.partial(methods.BY_ROUND[name], chosen, s=SETTINGS)
-    for refine in (0, 20, 60, 200):
+    for refine in REFINEMENTS:
         run = functools.partial(fv.surrogate_shapley, outputs, refine=refine)
         yield "surrogate", f"refine={refine}", run
-    for cap in (10, 20, 40, 80, 160, 320, 1000):
+    for cap in PERMUTATIONS:
         # With their stopping rule off and no round skipped, so that more budget always helps.
         limits = {"max_permutations": cap, "convergence": 0}
         yield "tmc", cap, functools.partial(fv.tmc_shapley, game, **limits)

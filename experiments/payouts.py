@@ -184,10 +184,11 @@ def samples(c: Consortium, options: Payouts) -> Iterator[Record]:
     saved = fed.local.model, [params, *(entry.notes for entry in run.history)], clients, (x, y)
     rule = {name: rule[name] for name in ("learning_rate", "batch_size", "local_epochs")}
     totals["value_samples"] = fv.value_samples(*saved, **rule, loss=fed.local.loss).client_values
-    outputs = c.outputs(every(len(c.parts)), x)
+    outputs = c.outputs(coalitions(len(c.parts)), x)
     for metric in metrics_of(c):
-        truth = shapley(scored(c, metric, outputs, y) - guess(c, metric, y))
-        rows = [*free(c, truth), *(judged(name, 1, own, truth) for name, own in totals.items())]
+        truth = shapley(score(c, metric, outputs, y) - empty_value(c, metric, y))
+        rows = [*free_baselines(c, truth)]
+        rows += [result_row(name, 1, own, truth) for name, own in totals.items()]
         yield from (row | {"metric": metric} for row in rows)
 
 

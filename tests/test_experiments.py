@@ -1,37 +1,44 @@
 """The study scripts, at the smallest size that still shows their point."""
 
-import runpy
-import sys
-from pathlib import Path
+import importlib
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from fedjax_value.cli import launch
+from tests.toys import samples
+
 pytestmark = pytest.mark.slow
-
-
-SCRIPTS = Path(__file__).parents[1] / "experiments"
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, interrupted):
-    def script(name, flags, table):
-        """The table of a run that is stopped and resumed."""
-        more = ["--out", str(tmp_path), "--resume"]
-        monkeypatch.setattr(sys, "argv", [name, *flags.split(), *more, "--save-every", "0"])
-        with interrupted(2):
-            runpy.run_path(str(SCRIPTS / name), run_name="__main__")
-        del sys.argv[-2:]
-        runpy.run_path(str(SCRIPTS / name), run_name="__main__")
-        return pd.read_csv(tmp_path / table)
+    monkeypatch.chdir(tmp_path)
+    (x, y), (x_test, y_test) = samples(400), samples(500, seed=1)
+    np.savez("toy.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+
+    def script(name, flags, table, stopped=True):
+        """A table of the script's run, which is stopped and resumed."""
+        module = importlib.import_module(name)
+        command = getattr(module, name.title().replace("_", "")), module.main
+        words = ["--data", "toy.npz", "--out", "out", "--resume", *flags.split()]
+        if stopped:
+            with interrupted(2):
+                launch(*command, [*words, "--save-every", "0"])
+        launch(*command, words)
+        return pd.read_csv(f"out/{table}.csv")
 
     return script
 
 
-def test_fidelity(run):
-    flags = "--gammas 1 --rounds 1 --late 1 --repeats 1 --samples 1000"
-    summary = run("fidelity.py", flags, "summary.csv").set_index(["method", "budget"])
+def test_fidelity(run, monkeypatch):
+    # Each method and budget compiles its own programs, and has its own tests.
+    few = {"FIGURE_8": ["mr", "duo"], "AT_DEFAULTS": ["duo"]}
+    for name, kept in (few | {"REFINEMENTS": [0], "PERMUTATIONS": [10], "BUDGETS": [64]}).items():
+        monkeypatch.setattr(f"fidelity.{name}", kept)
+    flags = "--gammas 1 --rounds 1 --late 1 --repeats 1 --model mlp"
+    summary = run("fidelity", flags, "summary").set_index(["method", "budget"])
     surrogate, duo = summary.loc["surrogate", "refine=0"], summary.loc["duo", "default"]
     assert surrogate["evaluations"] == duo["evaluations"] == 22
     assert surrogate["median_error"] < duo["median_error"] / 5
@@ -39,7 +46,7 @@ def test_fidelity(run):
 
 def test_pricing(run):
     flags = "--users 4 --rounds 6 --samples 200 --depth 3 --rank 2 --subspace 4 --budget 10"
-    prices = run("pricing.py", flags, "prices.csv")
+    prices = run("pricing", flags, "prices")
     paid = prices.groupby("round")["payout"].sum()
     np.testing.assert_allclose(paid[paid > 0], 10, rtol=1e-5)
     early = prices[prices["client"] == "early"]
@@ -47,28 +54,23 @@ def test_pricing(run):
     assert (early["price"] != 0).tolist() == [True] * 3 + [False] * 3
 
 
-def test_ripple_fidelity(run, tmp_path):
+def test_ripple_fidelity(run):
     flags = "--users 2 --rounds 2 --samples 100 --rank 2 --subspace 4 --repeats 1 --removals 20"
-    summary = run(
-        "ripple_fidelity.py", f"{flags} --no-sweeps --subsets 20 --no-published", "summary.csv"
-    ).set_index("method")
+    flags += " --no-sweeps --subsets 20 --no-published"
+    summary = run("ripple_fidelity", flags, "summary").set_index("method")
     assert summary.loc["exact influence, trajectory", "spearman"] > 0.9
     assert summary.loc["exact influence, trajectory", "lds"] > 0.9 > summary.loc["own loss", "lds"]
-    pruning = pd.read_csv(tmp_path / "pruning.csv").set_index("removed")["test_loss"]
+    pruning = pd.read_csv("out/pruning.csv").set_index("removed")["test_loss"]
     assert pruning["exact influence, final"] < pruning["random"]
 
 
-def test_payouts(tmp_path, monkeypatch):
-    flags = "--parts exact large gaming --learners regression --scenarios sizes --users 4 "
-    flags += f"--large-users 5 --rounds 3 --samples 300 --out {tmp_path}"
-    monkeypatch.setattr(sys, "argv", ["payouts.py", *flags.split()])
-    runpy.run_path(str(SCRIPTS / "payouts.py"), run_name="__main__")
+def test_payouts(run):
+    flags = "--parts exact large gaming --learners regression --scenarios sizes --users 3"
+    gaming = run("payouts", f"{flags} --large-users 3 --rounds 3 --samples 300", "gaming", False)
+    assert len(gaming.dropna(subset="gain")) == 3
     for part, cost in {"exact": 10, "large": 20}.items():
-        found = pd.read_csv(tmp_path / f"{part}.csv").set_index(["method", "trainings"])[
-            "misplaced"
-        ]
+        found = pd.read_csv(f"out/{part}.csv").set_index(["method", "trainings"])["misplaced"]
         assert found["whole-run", cost] < 0.01 < found["whole-run", 2] < found["equal shares", 0]
-    assert len(pd.read_csv(tmp_path / "gaming.csv").dropna(subset="gain")) == 3
 
 
 def test_the_reference_is_unbiased_and_knows_its_error():

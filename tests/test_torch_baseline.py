@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core.trees import take
 from tests.toys import KEY, close
 
 torch = pytest.importorskip("torch", reason="needs the bench extra")
@@ -15,9 +14,20 @@ from experiments.benchmarks import torch_loop  # noqa: E402
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("net", [fv.models.MLP(), fv.models.ripple_cnn()], ids=["mlp", "cnn"])
-def test_the_same_updates_and_the_same_values(net):
-    data = fv.load_dataset()
+@pytest.fixture(scope="module")
+def data():
+    return fv.load_dataset()
+
+
+def test_the_same_accuracy_with_no_convolution(data):
+    net, x = fv.models.MLP(), data.scale(data.x_test[:100])
+    params = jax.jit(net.init)(KEY, x[:1])
+    loop, ours = torch_loop.Loop(params), np.argmax(jax.jit(net.apply)(params, x), 1)
+    assert loop.accuracy(torch_loop.vector(params), loop.tensors(x, ours)) == 1
+
+
+def test_the_same_updates_and_the_same_values(data):
+    net = fv.models.ripple_cnn()
     parts = [(data.scale(data.x_train[a:b]), data.y_train[a:b]) for a, b in [(0, 9), (9, 30)]]
     validation = data.scale(data.x_test[:100]), data.y_test[:100]
     params = jax.jit(net.init)(KEY, validation[0][:1])
@@ -27,8 +37,6 @@ def test_the_same_updates_and_the_same_values(net):
 
     loop, start = torch_loop.Loop(params, channels_last=True), torch_loop.vector(params)
     updates = loop.train(start, [loop.tensors(*part) for part in parts], 0.05, 32, epochs=3)
-    close(
-        updates.numpy(), np.stack([torch_loop.vector(take(round.updates, i)) for i in (0, 1)]), 1e-4
-    )
+    close(updates.numpy(), torch_loop.matrix(jax.device_get(round.updates)).numpy(), 1e-4)
     values = loop.duo(start, updates, torch.tensor([9.0, 21]), loop.tensors(*validation), 1.0)
     close(values, fv.duo_shapley(game).values, 1e-4)

@@ -68,7 +68,7 @@ def in_fresh_process(function: Callable, *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def medians(jobs: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+def medians(jobs: Mapping[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
     """Each job's median time. They take turns, so that a slow spell falls on all of them."""
     laps = [{name: seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
     return {name: statistics.median(lap[name] for lap in laps) for name in jobs}
