@@ -88,6 +88,18 @@ def test_a_metric_of_one_s_own_gets_the_labels_as_they_were_given():
     assert result.about.metric == "right"
 
 
+def test_a_metric_of_one_s_own_gets_a_column_of_targets_as_a_column():
+    def train(names):
+        return fit(SCORE.to_frame(), names, linear_model.LinearRegression).predict(X_VAL)
+
+    def score(outputs, y):
+        return -np.mean((outputs - y) ** 2)
+
+    y = SCORE[HELD].to_frame().to_numpy()
+    found = value(train, SCORE.to_frame(), metric=score).values
+    close(found, truth(lambda names: score(train(names), y), -y.var()))
+
+
 def test_a_regression_with_sizes_from_pandas_and_an_empty_client():
     def train(names):
         assert "void" not in names

@@ -35,6 +35,8 @@ class LearnerStudy(WholeRunStudy):
         if not hasattr(sizes, "items"):
             raise InputError('sizes is a dict by name, such as {"north": 900, "south": 400}')
         ids, counts = [name for name, _ in sizes.items()], [count for _, count in sizes.items()]
+        if np.asarray(counts).dtype.kind not in "iuf":
+            raise InputError(f"sizes must be numbers of samples, not {counts!r:.60}")
         self.task = task = Task(y_val, x_val, metric, outputs, classes)
         settings |= {"metric": task.metric, "outputs": task.kind, "ids": ids}
         try:

@@ -8,6 +8,7 @@ from fedjax_value.client_value.whole_run.reader import Reader
 from fedjax_value.client_value.whole_run.scoring import LEAST_PROBABILITY
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError
+from fedjax_value.models.adapters import is_a
 
 _REGRESSION = 'for a regression, pass metric=fv.r_squared, or outputs="values" with your own'
 
@@ -27,11 +28,11 @@ class Task:
         if fractions and self.built_in:
             raise InputError(f"y_val has fractions, so it holds no classes: {_REGRESSION}")
         self.kind = kind or ("values" if fractions or metric in metrics.REGRESSION else None)
-        self.per_token = self.kind != "values" and y.ndim > 1
+        self.per_token = self.kind != "values" and y.shape[1:] not in ((), (1,))
         self.y, self.classes = y, None
-        if self.kind == "values" or y.ndim != 1:
+        if self.kind == "values" or self.per_token:
             return
-        seen, codes = np.unique(y, return_inverse=True)
+        seen, codes = np.unique(y.ravel(), return_inverse=True)
         if classes is None and y.dtype.kind in "biuf" and seen[:1].tolist() == [0]:
             return
         self.classes = seen.tolist() if classes is None else np.asarray(classes).tolist()
@@ -39,7 +40,7 @@ class Task:
             raise InputError(
                 "classes= must list two or more, each once; by default they are y_val's"
             )
-        self.y = self._places(seen.tolist(), "y_val")[codes]
+        self.y = self._places(seen.tolist(), "y_val")[codes].reshape(y.shape)
         if not self.built_in:  # The user's metric gets the labels as they were given.
             metrics.check_order(metric)
             labels = np.array(self.classes)
@@ -51,7 +52,7 @@ class Task:
         if self.per_token:
             return given
         found, titles = self._predicted(given)
-        if self.kind == "values" or found.shape[:1] != self.y.shape:
+        if self.kind == "values" or found.shape[:1] != self.y.shape[:1]:
             return found
         count = len(self.classes or range(int(self.y.max()) + 1))
         if titles is not None:
@@ -92,7 +93,7 @@ class Task:
             return found, np.asarray(given.classes_).tolist()
         if hasattr(given, "predict") and not callable(given):
             given = given.predict(self.x)
-        elif callable(given) and hasattr(self.x, "iloc"):
+        elif callable(given) and hasattr(self.x, "iloc") and not is_a(given, "torch.Module"):
             given = given(self.x)
         elif callable(given):
             given = Reader(self.x, self.y, self.metric, "values")(given)
@@ -133,8 +134,7 @@ def _labels(y_val: Any) -> np.ndarray:
         missing = (cells != cells).any() or (cells.dtype == object and None in cells)
     if missing:
         raise InputError("y_val has missing labels: leave those rows out")
-    y = _array(y_val)
-    return y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    return _array(y_val)
 
 
 def _array(given: Any) -> np.ndarray:
