@@ -43,7 +43,9 @@ def _read_rows(options: Value) -> tuple[Value, Any]:
     with console.brief_warnings():
         rows = options.load()
     head = f"Data: {rows.name}, with {len(rows.y):,} rows and {len(rows.clients)} clients"
-    _show_source(head, [*summary(rows.columns), *rows.notes, *rows.losses()], rows.warnings())
+    _show_source(
+        head, [*summary(rows.columns), *rows.notes, *rows.left_out_notes()], rows.warnings()
+    )
     if options.budget is not None:
         check_payable(rows.unread)
     options = options.settled(rows)
@@ -55,7 +57,7 @@ def _read_rows(options: Value) -> tuple[Value, Any]:
 
 def _read_predictions(options: Value) -> tuple[Value, Any]:
     given = predictions.read(options)
-    head = f"{len(given.told)} models of {len(given.sizes)} clients, on {len(given.y):,} rows"
+    head = f"{len(given.outputs)} models of {len(given.sizes)} clients, on {len(given.y):,} rows"
     _show_source(f"Predictions: {head}", [*given.notes], given.warnings())
     return options.settled(given), given
 

@@ -60,7 +60,7 @@ class TableValues(ClientValues):
             "learner": options.describe_learner(rows),
             "validation_is": folds.split(rows, options.seed)[1],
             "class_names": rows.class_names,
-            "notes": (*rows.notes, *rows.losses()),
+            "notes": (*rows.notes, *rows.left_out_notes()),
         }
         found = {name: table.reset_index(drop=True) for name, table in found.items()}
         source = _Source(rows.name, rows.digest, found, rows.unread)

@@ -44,7 +44,7 @@ def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
         return _influence(rows, folds.split(rows, seed)[0][0]), None
     values, uses, agreement = *np.zeros((2, 2, len(own.y))), 0.0
     for draw in range(2 * max(min(_MOST_DRAWS, _MOST_ROWS // len(own.y)) // 2, 1)):
-        for fold in folds.crossed(own, seed, draw):
+        for fold in folds.cross_validation(own, seed, draw):
             values[draw % 2, fold.training] += _influence(own, fold)
             uses[draw % 2, fold.training] += 1
         if draw % 2:
@@ -61,7 +61,7 @@ def held_out_losses(options: Any, own: Rows) -> np.ndarray:
     """Each row's loss under the models that lack it, as a mean over the repeats."""
     losses, everybody = np.zeros(len(own.y)), np.ones((1, len(own.clients)), bool)
     for repeat in range(options.repeats):
-        for fold in folds.crossed(own, options.seed, repeat):
+        for fold in folds.cross_validation(own, options.seed, repeat):
             learner = options.learner_for(own, fold, options.seed)
             (found,), y = learner(everybody), own.y[fold.validation]
             if own.regression:

@@ -184,7 +184,7 @@ def test_the_stated_agreement_of_rows_is_near_that_of_another_seed(monkeypatch):
 
 def test_a_fold_of_fedavg_is_the_federation_of_its_training_rows():
     rows = load_rows(Path("t.csv"), "label", None, Reading())
-    fold, options = folds.crossed(rows, 0)[0], Learning(learner="mlp", rounds=2)
+    fold, options = folds.cross_validation(rows, 0)[0], Learning(learner="mlp", rounds=2)
     learner = Learning(**options.learning_for(rows)).learner_for(rows, fold, 0)
     x, owners = encoded(rows, fold.training), rows.owners[fold.training]
     parts = [fold.training[owners == client] for client in range(3)]

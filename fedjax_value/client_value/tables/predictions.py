@@ -15,7 +15,7 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.data.tables.files import read_table
 from fedjax_value.data.tables.load import others_in, read_sizes, tables_in
-from fedjax_value.data.tables.outputs import Answers
+from fedjax_value.data.tables.outputs import ValidationLabels
 from fedjax_value.data.tables.table import check_clients, key_of
 from fedjax_value.training.checkpoint import fingerprint
 
@@ -27,19 +27,19 @@ _LONGEST_NAME = 200
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Predictions:
-    """The folder's contents. `told` has each file's members and outputs."""
+    """The folder's contents. `outputs` has each file's members and outputs."""
 
     name: str
     sizes: dict[str, int]
     y: np.ndarray
     class_names: tuple[str, ...]
     kind: str
-    told: dict[Path, tuple[np.ndarray, np.ndarray]]
+    outputs: dict[Path, tuple[np.ndarray, np.ndarray]]
     notes: tuple[str, ...]
 
     @functools.cached_property
     def digest(self) -> str:
-        text = repr([self.sizes, self.kind, fingerprint([self.y, *self.told.values()])])
+        text = repr([self.sizes, self.kind, fingerprint([self.y, *self.outputs.values()])])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def warnings(self) -> list[str]:
@@ -50,14 +50,14 @@ class Predictions:
     def study(self, options: Any) -> WholeRunStudy:
         """A study that has been told it all, and has some budget left."""
         sizes = np.array([*self.sizes.values()])
-        spent = sum(members @ sizes for members, _ in self.told.values()) / sizes.sum()
+        spent = sum(members @ sizes for members, _ in self.outputs.values()) / sizes.sum()
         trainings = options.trainings or spent + _MORE_TRAININGS
         check_study(int(np.count_nonzero(sizes)), trainings, "--trainings")
         shift = self.y.mean() if self.kind == "values" else 0  # As for a table.
         settings = {"trainings": trainings, "outputs": self.kind, "baseline": options.baseline}
         settings |= {"metric": METRICS[options.metric].metric, "ids": [*self.sizes]}
         study = WholeRunStudy(sizes, self.y - shift, jax.random.key(options.seed), **settings)
-        for path, (members, outputs) in self.told.items():
+        for path, (members, outputs) in self.outputs.items():
             try:
                 study.tell(members, outputs - shift)
             except TrainingError as error:
@@ -78,7 +78,7 @@ def read(options: Any) -> Predictions:
             f"{folder} needs the tables labels, with the column {options.label_column}, and sizes, "
             "with the columns client and samples"
         )
-    answers = Answers(labels, options.label_column, options)
+    answers = ValidationLabels(labels, options.label_column, options)
     sizes, of_sizes = read_sizes(files["sizes"], options)
     check_clients(files["sizes"], sizes := dict(sorted(sizes.items())))
     if not any(sizes.values()):

@@ -38,7 +38,7 @@ def load_table(path: Path, name: str, label: str, client: str | None, reading: R
     places = {"id": origins["id"].to_numpy(object), "line": origins["line"].to_numpy()}
     train, test = (x[~tested], y[~tested]), (x[tested], y[tested])
     data = Dataset.from_arrays(name, train, test, owners=owners, origins=places)
-    notes = *columns.summary(rows.columns), *rows.notes, *rows.losses()
+    notes = *columns.summary(rows.columns), *rows.notes, *rows.left_out_notes()
     return dataclasses.replace(data, notes=notes)
 
 

@@ -27,7 +27,7 @@ from fedjax_value.data.sources.files import (
     split_note,
 )
 from fedjax_value.data.sources.images import dataset_from_images
-from fedjax_value.data.sources.tfds_process import prepare, prepare_apart
+from fedjax_value.data.sources.tfds_process import prepare, prepare_in_subprocess
 
 
 def load_tfds_name(name: str) -> Dataset:
@@ -116,7 +116,7 @@ def _prepare(name: str, data_dir: Path) -> Any:
         if builder_class.__module__ == "__main__":  # which no other process can import
             prepare(make)
         else:
-            prepare_apart(make)
+            prepare_in_subprocess(make)
     return builder
 
 

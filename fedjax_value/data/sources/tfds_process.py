@@ -22,7 +22,7 @@ RETRIES = 2
 TIMEOUT_SECONDS = 15
 
 
-def prepare_apart(make_builder: Callable[[], Any]) -> None:
+def prepare_in_subprocess(make_builder: Callable[[], Any]) -> None:
     """Run `prepare` in a new process, which ends with this call. Raise if it fails."""
     job = pickle.dumps((sys.path, TIMEOUT_SECONDS, pickle.dumps(make_builder)))
     bars = None if sys.stderr.isatty() else subprocess.DEVNULL

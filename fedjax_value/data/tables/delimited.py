@@ -10,7 +10,6 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -28,7 +27,6 @@ MAX_TABLE_BYTES, _LONGEST_LINE = 2**32, 2**24
 SEPARATORS = ",;\t|"
 # The header is looked for in so many lines, and the decimal mark in so many rows.
 _HEAD, _SAMPLE = 1000, 200
-_FEWEST_SKIPPED = 50
 
 
 class NoHeaderError(InputError):
@@ -39,7 +37,7 @@ class NoRowsError(InputError):
     """A table has nothing but its header."""
 
 
-class Allowance:
+class SizeLimit:
     """What a table may grow to as it is read, so that a small file cannot fill the memory."""
 
     SMALL = 2**26
@@ -69,19 +67,18 @@ def read(
     required: Sequence[str],
     as_text: Callable[[str], bool],
     reading: Reading,
-    allowance: Allowance,
+    size_limit: SizeLimit,
     line_numbers: Sequence[int] = range(1, 2**62),
 ) -> Table:
     """The table in this text. A column whose title is `as_text` is kept as it was written."""
     lines = _lines(path, file)
     head = [line.removeprefix("\ufeff") for line in itertools.islice(lines, _HEAD)]
-    allowance.spend(columns=max((n.count(s) for n in head for s in SEPARATORS), default=0))
+    size_limit.spend(columns=max((n.count(s) for n in head for s in SEPARATORS), default=0))
     separator, header, skipped = _header(path, head, required)
     titles = titles_of(path, header)
     verbatim: dict[int, list[str]] = {n: [] for n, t in enumerate(titles.values()) if as_text(t)}
     body, numbers, sample = io.BytesIO(), [], []
-    cut = _skimmer(header, [*verbatim])
-    for number, row, text in _rows(itertools.chain(head[skipped:], lines), separator, skipped, cut):
+    for number, row, text in _rows(itertools.chain(head[skipped:], lines), separator, skipped):
         if not any(map(str.strip, row)) or _repeats(row, header):
             continue
         number = line_numbers[number - 1]
@@ -137,45 +134,14 @@ def _lines(path: Path, file: IO[Any]) -> Iterator[str]:
 def _parsed(body: io.BytesIO, places: list[int], reading: Reading, **form: Any) -> dict[int, Any]:
     cases = (str.lower, str.upper, str.title)
     blanks = ["NaN", *(case(cell) for cell in reading.blanks for case in cases)]
-
-    def parse(places: list[int], **more: Any) -> pd.DataFrame:
-        body.seek(0)
-        spaced = b" " in body.getvalue()  # Skipping spaces costs half as much again.
-        options = {"na_values": blanks, "keep_default_na": False, "skipinitialspace": spaced}
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            return pd.read_csv(body, header=None, usecols=places, **options, **form, **more)
-
-    frame = parse(places)
-    # pandas works in chunks, and may have made numbers of some of a column's text.
-    objects = frame.columns[frame.dtypes == np.dtype(object)]
-    mixed: Any = [n for n in objects if pd.api.types.infer_dtype(frame[n]) != "string"]
-    return arrays(frame) | (arrays(parse(mixed, dtype=str)) if mixed else {})
+    body.seek(0)
+    # In chunks, pandas would make numbers of some of a column's text.
+    form |= {"low_memory": False, "skipinitialspace": True, "keep_default_na": False}
+    return arrays(pd.read_csv(body, header=None, usecols=places, na_values=blanks, **form))
 
 
-def _skimmer(header: list[str], wanted: list[int]) -> Callable[[str, str], list[str]]:
-    """A `str.split` that leaves empty the cells of the longest stretch with none that is `wanted`.
-
-    Lines that may be empty, a header or of another width are split in full.
-    """
-    stops, title = sorted({0, *wanted, len(header)}), key_of(header[0])
-    before, after = max(itertools.pairwise(stops), key=lambda gap: gap[1] - gap[0])
-    skipped, last = [""] * (after - before - 1), len(header) - after
-
-    def cut(line: str, separator: str) -> list[str]:
-        if len(skipped) < _FEWEST_SKIPPED or line.count(separator) != len(header) - 1:
-            return line.split(separator)
-        front = line.split(separator, before + 1)[:-1]
-        if key_of(front[0]).strip("\ufeff") in ("", title):
-            return line.split(separator)
-        return front + skipped + line.rsplit(separator, last)[1:]
-
-    return cut
-
-
-def _rows(
-    lines: Iterable[str], separator: str, skipped: int = 0, cut: Callable = str.split
-) -> Iterator[tuple[int, Any, Any]]:
-    """Each row's first line's number, its cells, and its lines. `cut` splits one with no quote."""
+def _rows(lines: Iterable[str], separator: str, skipped: int = 0) -> Iterator[tuple[int, Any, Any]]:
+    """Each row's first line's number, its cells, and its lines."""
     lines, number = iter(lines), skipped + 1
     for line in lines:
         if '"' in line:
@@ -183,7 +149,7 @@ def _rows(
             rows = csv.reader(ahead, delimiter=separator, skipinitialspace=True)
             row, text = next(rows), [*itertools.islice(copy, rows.line_num)]
         else:  # Three times as fast.
-            row, text = cut(line.removesuffix("\n"), separator), [line]
+            row, text = line.removesuffix("\n").split(separator), [line]
         yield number, row, text
         number += len(text)
 

@@ -44,7 +44,7 @@ def find(
     if kinds.max() + 1 == len(kinds):
         return why, twin, 0
     table = pd.DataFrame({"kind": kinds, "owner": owners, "id": ids})
-    ordinary = np.zeros(len(kinds), bool) if every else _ordinary(parts, kinds)
+    ordinary = np.zeros(len(kinds), bool) if every else _equal_by_chance(parts, kinds)
     if ordinary.any():
         table["kind"] = np.where(ordinary, len(kinds) + _persons(table), kinds)
     table["row"] = range(len(kinds))
@@ -77,7 +77,7 @@ def _kinds(parts: Sequence[np.ndarray]) -> np.ndarray:
     return pd.factorize(keys)[0]
 
 
-def _ordinary(parts: Sequence[np.ndarray], kinds: np.ndarray) -> np.ndarray:
+def _equal_by_chance(parts: Sequence[np.ndarray], kinds: np.ndarray) -> np.ndarray:
     """Which rows are repeats that chance explains. Each kind counts once, so copying hides none.
 
     Two estimates are made, and either is enough. One takes the columns to be independent. The other

@@ -28,7 +28,7 @@ from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import Table, key_of
 
 _UNCALCULATED = "=…"
-# What an XML element costs to parse, in bytes of an `Allowance`: a cell's, and a style's.
+# What an XML element costs to parse, in bytes of an `SizeLimit`: a cell's, and a style's.
 _ELEMENT, _STYLE = 160, 2048
 _TRUE = ("1", "true")
 
@@ -51,12 +51,12 @@ def read(
     required: Sequence[str],
     verbatim: Callable[[str], bool],
     reading: Reading,
-    allowance: delimited.Allowance,
+    size_limit: delimited.SizeLimit,
 ) -> Table:
     """The table of the one sheet that has the `required` columns."""
     # openpyxl warns of styles, and passes on whatever its XML parser raises.
     with files.reading(path, Exception), warnings.catch_warnings(action="ignore"):
-        stale = _inspect(path, allowance)
+        stale = _inspect(path, size_limit)
         book = openpyxl.load_workbook(path, read_only=True, keep_links=False)
         with contextlib.closing(book):
             sheets = [s for s in book if key_of(reading.sheet or s.title) == key_of(s.title)]
@@ -64,12 +64,14 @@ def read(
                 raise InputError(
                     f"{path} has no sheet {reading.sheet}, only {', '.join(book.sheetnames)}"
                 )
-            contents = {sheet: _cells(sheet, stale, allowance) for sheet in sheets}
+            contents = {sheet: _cells(sheet, stale, size_limit) for sheet in sheets}
     found = {}
     for sheet, (rows, hidden) in contents.items():
-        text = _as_text(rows, reading.decimal, allowance)
+        text = _as_text(rows, reading.decimal, size_limit)
         with contextlib.suppress(*[delimited.NoHeaderError] * (len(sheets) > 1)):
-            table = delimited.read(path, text, required, verbatim, reading, allowance, sorted(rows))
+            table = delimited.read(
+                path, text, required, verbatim, reading, size_limit, sorted(rows)
+            )
             notes = (f"{path.name} has {what}, read like any other" for what in hidden)
             name = sheet.title + " (hidden)" * (sheet.sheet_state != "visible")
             found[name] = dataclasses.replace(table, notes=(*notes,))
@@ -89,11 +91,11 @@ def read(
     return table
 
 
-def _inspect(path: Path, allowance: delimited.Allowance) -> bool:
+def _inspect(path: Path, size_limit: delimited.SizeLimit) -> bool:
     """Pay for the archive's XML, and tell whether its writer left the formulas to Excel."""
     stale = False
     with zipfile.ZipFile(path) as archive:
-        allowance.spend(text=sum(member.file_size for member in archive.infolist()))
+        size_limit.spend(text=sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"cannot read {path}: it is not compressed as a workbook is")
@@ -102,13 +104,13 @@ def _inspect(path: Path, allowance: delimited.Allowance) -> bool:
                 while block := stream.read(2**20):
                     if b"<!ENTITY" in block:
                         raise InputError(f"cannot read {path}: it defines XML entities")
-                    allowance.spend(other=cost * (block.count(b"<") - block.count(b"</")))
+                    size_limit.spend(other=cost * (block.count(b"<") - block.count(b"</")))
                     stale |= bool(re.search(rb'fullCalcOnLoad="(1|true)"', block))
     return stale
 
 
 def _cells(
-    sheet: Any, stale: bool, allowance: delimited.Allowance
+    sheet: Any, stale: bool, size_limit: delimited.SizeLimit
 ) -> tuple[dict[int, dict[int, Any]], list[str]]:
     """The cells that hold something, by row and column; and what of them is hidden, in words."""
     book, rows = sheet.parent, collections.defaultdict(dict)
@@ -129,7 +131,7 @@ def _cells(
     numbers = sorted(rows)
     for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
         first, last = (bisect.bisect(numbers, end) for end in (merged.min_row, merged.max_row))
-        allowance.spend(cells=max(last - first, 0))
+        size_limit.spend(cells=max(last - first, 0))
         if (value := rows.get(merged.min_row, {}).get(merged.min_col)) is not None:
             for row in numbers[first:last]:
                 rows[row][merged.min_col] = value
@@ -148,12 +150,12 @@ def _cells(
 
 
 def _as_text(
-    rows: dict[int, dict[int, Any]], decimal: str | None, allowance: delimited.Allowance
+    rows: dict[int, dict[int, Any]], decimal: str | None, size_limit: delimited.SizeLimit
 ) -> io.StringIO:
     """A line for each row. True numbers get the decimal mark of those typed as text."""
     used, ordered = sorted(set().union(*rows.values())), [rows[n] for n in sorted(rows)]
     length = sum(len(c) for row in ordered for c in row.values() if isinstance(c, str))
-    allowance.spend(text=length, cells=len(rows) * len(used), other=32 * len(rows) * len(used))
+    size_limit.spend(text=length, cells=len(rows) * len(used), other=32 * len(rows) * len(used))
     columns = [[row.get(column, "") for row in ordered] for column in used]
     typed = [numerals.marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
     usual, written = min(set().union(*typed), default="."), []

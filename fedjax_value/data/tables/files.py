@@ -17,7 +17,7 @@ import pandas as pd
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources import files
 from fedjax_value.data.tables import delimited
-from fedjax_value.data.tables.delimited import Allowance, NoRowsError
+from fedjax_value.data.tables.delimited import NoRowsError, SizeLimit
 from fedjax_value.data.tables.reading import Reading, parts_of
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
@@ -48,14 +48,14 @@ def read_table(
             if file.suffix.lower() in (".xlsx", ".xlsm"):
                 from fedjax_value.data.tables import excel  # Slow to import.
 
-                return excel.read(file, required, verbatim, reading, allowance)
+                return excel.read(file, required, verbatim, reading, size_limit)
             if file.suffix.lower() == ".parquet":
-                return _parquet(file, required, verbatim, reading, allowance, index)
-            return _text(file, required, verbatim, reading, allowance)
+                return _parquet(file, required, verbatim, reading, size_limit, index)
+            return _text(file, required, verbatim, reading, size_limit)
 
     with files.reading(path):
         parts = parts_of(path) or [path]
-        allowance = Allowance(path, sum(part.stat().st_size for part in parts))
+        size_limit = SizeLimit(path, sum(part.stat().st_size for part in parts))
     if parts == [path]:
         return read(path, required)
     if (path / "_delta_log").exists():
@@ -85,7 +85,7 @@ def read_frame(
     text = text.replace("\r", " ").replace("\n", " ").replace("\x1e", "\n")
     wanted = set(map(key_of, required))
     how = required, lambda title: key_of(title) in wanted or as_text(title), reading
-    return delimited.read(path, io.StringIO(text), *how, Allowance(path, len(text)), range(2**62))
+    return delimited.read(path, io.StringIO(text), *how, SizeLimit(path, len(text)), range(2**62))
 
 
 def title_of(column: Any) -> str:
@@ -134,19 +134,19 @@ def _joined(path: Path, tables: Sequence[Table]) -> Table:
 
 
 def _text(
-    path: Path, required: Sequence[str], verbatim: Callable, reading: Reading, allowance: Allowance
+    path: Path, required: Sequence[str], verbatim: Callable, reading: Reading, size_limit: SizeLimit
 ) -> Table:
     if packed := path.suffix.lower() == ".gz":
         with path.open("rb") as raw, gzip.open(raw) as stream:
             while block := stream.read(2**20):
-                files.check_expansion(path, stream.tell(), raw.tell(), allowance.SMALL)
+                files.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
                 rows = max(map(block.count, b"\r\n"))
                 cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
                 # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
-                allowance.spend(text=len(block), rows=rows, other=5 * cells)
+                size_limit.spend(text=len(block), rows=rows, other=5 * cells)
     try:
         with (gzip.open if packed else open)(path, "rt", encoding=reading.encoding) as lines:
-            return delimited.read(path, lines, required, verbatim, reading, allowance)
+            return delimited.read(path, lines, required, verbatim, reading, size_limit)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not in {reading.encoding}: pass --encoding, such as cp1252 or utf-16 "
@@ -159,7 +159,7 @@ def _parquet(
     required: Sequence[str],
     verbatim: Callable,
     reading: Reading,
-    allowance: Allowance,
+    size_limit: SizeLimit,
     index: bool,
 ) -> Table:
     import pyarrow as pa
@@ -177,7 +177,7 @@ def _parquet(
         kinds = {f.name: getattr(f.type, "storage_type", f.type) for f in schema}
         nested = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
         flat = [name for name in schema.names if name not in nested]
-        _measure(path, about, set(flat), allowance)
+        _measure(path, about, set(flat), size_limit)
         options: Any = {"dtype_backend": "numpy_nullable", "partitioning": None}
         frame = pd.read_parquet(path, columns=flat if nested else None, **options)
     if index and frame.index.names == [None] and not frame.index.equals(pd.RangeIndex(len(frame))):
@@ -195,21 +195,21 @@ def _parquet(
     return Table(path, titles, columns, np.arange(1, len(frame) + 1), ".", reading, **more)
 
 
-def _measure(path: Path, about: Any, names: set[str], allowance: Allowance) -> None:
+def _measure(path: Path, about: Any, names: set[str], size_limit: SizeLimit) -> None:
     """Pay for these columns of a Parquet file before they are unpacked."""
     import pyarrow.compute
     import pyarrow.parquet
 
     compute: Any = pyarrow.compute
     groups = [about.row_group(number) for number in range(about.num_row_groups)]
-    allowance.spend(rows=sum(group.num_rows for group in groups), columns=about.num_columns)
+    size_limit.spend(rows=sum(group.num_rows for group in groups), columns=about.num_columns)
     for place, column in enumerate(about.schema):
         if column.path not in names or not groups:
             continue
         chunks = [group.column(place) for group in groups]
         sizes = [chunk.total_uncompressed_size for chunk in chunks]
         count = sum(chunk.num_values for chunk in chunks)
-        allowance.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
+        size_limit.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
         if column.physical_type != "BYTE_ARRAY" or column.logical_type.type == "DECIMAL":
             continue
         # A string may be stored once for many rows. As a dictionary it stays so. Arrow cannot read
@@ -221,4 +221,4 @@ def _measure(path: Path, about: Any, names: set[str], allowance: Allowance) -> N
                 cells = getattr(batch[0], "storage", batch[0])
                 lengths = compute.binary_length(getattr(cells, "dictionary", cells))
                 lengths = lengths.take(cells.indices) if hasattr(cells, "indices") else lengths
-                allowance.spend(text=compute.sum(lengths).as_py() or 0)
+                size_limit.spend(text=compute.sum(lengths).as_py() or 0)

@@ -35,16 +35,18 @@ def split(rows: Rows, seed: int, repeat: int = 0) -> tuple[list[Fold], str]:
         return [_fold(rows.held)], "They were set aside beforehand"
     if is_small(rows):
         how = f"They are all the clients' rows, each predicted without its part in {FOLDS}-fold"
-        return crossed(rows, seed, repeat), f"{how} cross-validation"
-    parts = _dealt(rows, max(FOLDS, -(-len(rows.held) // _MOST_HELD)), np.random.default_rng(seed))
+        return cross_validation(rows, seed, repeat), f"{how} cross-validation"
+    parts = _stratified_parts(
+        rows, max(FOLDS, -(-len(rows.held) // _MOST_HELD)), np.random.default_rng(seed)
+    )
     alone = np.bincount(rows.owners)[rows.owners] == 1
     how = "They were drawn from every client in proportion, and not trained on"
     return [_fold((parts == 0) & ~alone)], how
 
 
-def crossed(rows: Rows, seed: int, repeat: int = 0) -> list[Fold]:
+def cross_validation(rows: Rows, seed: int, repeat: int = 0) -> list[Fold]:
     """Folds that between them score every row once."""
-    parts = _dealt(rows, FOLDS, np.random.default_rng([seed, repeat]))
+    parts = _stratified_parts(rows, FOLDS, np.random.default_rng([seed, repeat]))
     return [_fold(parts == part) for part in np.unique(parts)]
 
 
@@ -52,7 +54,7 @@ def _fold(scored: np.ndarray) -> Fold:
     return Fold(np.flatnonzero(~scored), np.flatnonzero(scored))
 
 
-def _dealt(rows: Rows, count: int, rng: np.random.Generator) -> np.ndarray:
+def _stratified_parts(rows: Rows, count: int, rng: np.random.Generator) -> np.ndarray:
     """Each row's part. A client's classes are dealt evenly, and part 0 has some of each client."""
     strata = rows.y
     if rows.regression:

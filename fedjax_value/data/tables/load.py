@@ -96,7 +96,7 @@ def load_rows(
         files = tables_in(source)
         skipped = others_in(source, used := [*files.values()])
         unread = [str(p) for p in _visible(source) if p not in used and _may_be_a_table(p)]
-        files, validation = _apart(source, files, validation)
+        files, validation = _without_validation(source, files, validation)
     by_file, as_text = "" not in files, roles.kept_as_text(reading, "split", *_CLIENT_COLUMNS)
 
     def read(table: Any, title: str, *required: str | None) -> Table:
@@ -186,7 +186,9 @@ def _check_client_columns(stack: Stack, columns: dict[str, Column]) -> None:
             )
 
 
-def _apart(folder: Path, files: dict[str, Path], validation: Any) -> tuple[dict[str, Path], Any]:
+def _without_validation(
+    folder: Path, files: dict[str, Path], validation: Any
+) -> tuple[dict[str, Path], Any]:
     """The clients' tables, and the validation table, which may lie among them."""
 
     def is_validation(file: Path) -> bool:

@@ -22,7 +22,7 @@ _PREFIX = re.compile(
     r"(?i)^\W*(probability|proba?|pred(iction)?|score|logit|class|p)[\W_]*|\s*\(%\)$|\s*%$|\)$"
 )
 _SCORE = re.compile(r"score|prob|logit|risk|percent|pct|%")
-_VERDICT = re.compile(r"(y[\W_]*)?(pred(icted|iction)?|hat)?[\W_]*(class|label)?")
+_PREDICTED_CLASS = re.compile(r"(y[\W_]*)?(pred(icted|iction)?|hat)?[\W_]*(class|label)?")
 # Another order of the classes is taken to be the real one if it fits better by so many standard
 # errors for each class that it moves.
 _MISPLACED = 5
@@ -36,7 +36,7 @@ class _Scores(NamedTuple):
     guess: str = ""
 
 
-class Answers:
+class ValidationLabels:
     """The validation labels.
 
     Attributes:
@@ -142,7 +142,7 @@ class Answers:
             matched = [key for key in own if self._place(key) is not None]
             rest = [key for key in own if key not in matched]
             for key in rest[:]:
-                named = len(own) == 1 or _VERDICT.fullmatch(key)
+                named = len(own) == 1 or _PREDICTED_CLASS.fullmatch(key)
                 if table.tally(key)[1] or (named and not _SCORE.search(key)):
                     predicted.update(table.text(key))
                     rest.remove(key)
@@ -180,7 +180,7 @@ class Answers:
                 "class that it scores, as in p1, or else prediction"
             )
         # Beside the scores, tools write the likeliest class.
-        scores = [key for key in keys if key in matched or not self._verdicts(table, key)]
+        scores = [key for key in keys if key in matched or not self._predicted_classes(table, key)]
         if not matched and len(scores) in (count, *[1] * (count == 2)):
             keys = scores
         if matched:
@@ -191,8 +191,8 @@ class Answers:
                     "with any that is no class"
                 )
             values[:, [*matched.values()]] = _numbers(table, keys := [*matched])
-        elif len(keys) == 1 and (verdicts := self._verdicts(table, keys[0])):
-            return _Scores((np.array(verdicts)[:, None] == np.arange(count)) * 1.0, "classes")
+        elif len(keys) == 1 and (predicted := self._predicted_classes(table, keys[0])):
+            return _Scores((np.array(predicted)[:, None] == np.arange(count)) * 1.0, "classes")
         elif len(keys) == count or (len(keys), count) == (1, 2):
             values[:, -len(keys) :] = _numbers(table, keys)
             taken = ", ".join(self.class_names[-len(keys) :])
@@ -205,7 +205,7 @@ class Answers:
         signed = all(table.unit(key) == "%" or "%" in key for key in keys)
         return _Scores(values, "percent" * signed, guess)
 
-    def _verdicts(self, table: Table, key: str) -> list[int]:
+    def _predicted_classes(self, table: Table, key: str) -> list[int]:
         """The column's classes, if every cell is one."""
         places = {plain(name): place for place, name in enumerate(self.class_names)}
         cells = [*map(plain, table.text(key))]

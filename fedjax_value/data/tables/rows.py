@@ -134,7 +134,7 @@ class Rows:
         )
         return [*self.skipped, *(f"the client {name!r} has no row left" for name in gone)]
 
-    def losses(self) -> list[str]:
+    def left_out_notes(self) -> list[str]:
         """A sentence for each reason for which rows were left out, with their clients."""
         found = []
         for why, gone in self.left_out.groupby("why", sort=False):

@@ -47,7 +47,7 @@ def check(
                 continue
             own = rows[~np.isnan(values[rows])]
             for groups in (0 * own, clients[own]):  # Each client may number its own rows.
-                if _tells(values[own], y[own], groups, role == CATEGORY, regression):
+                if _leaks_label(values[own], y[own], groups, role == CATEGORY, regression):
                     flag = "--numeric" if role == NUMBER else "--categorical"
                     raise InputError(
                         f"{stack.first.path}: {column.title} looks like serial numbers or dates, "
@@ -81,7 +81,7 @@ def _are_codes(stack: Stack, key: str, levels: np.ndarray) -> bool:
     return all(re.search(r"\d$", cell) for cell in set(stack.text(key)[~stack.blank(key)]))
 
 
-def _tells(
+def _leaks_label(
     values: np.ndarray, y: np.ndarray, groups: np.ndarray, codes: bool, regression: bool
 ) -> bool:
     """Whether the values look issued, and rows of a group that they put together share a label."""

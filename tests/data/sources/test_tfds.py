@@ -150,7 +150,7 @@ def test_without_array_record_a_set_is_prepared_as_tfrecords(may_prepare, monkey
         raise RuntimeError(make().info.file_format.value)
 
     monkeypatch.setattr(source, "_has_array_record", lambda: False)
-    monkeypatch.setattr(source, "prepare_apart", prepare)  # Writing them needs TensorFlow.
+    monkeypatch.setattr(source, "prepare_in_subprocess", prepare)  # Writing them needs TensorFlow.
     assert refusal("toy_shapes").endswith(": tfrecord")
 
 

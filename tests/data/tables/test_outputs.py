@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 import fedjax_value as fv
-from fedjax_value.data.tables.outputs import Answers
+from fedjax_value.data.tables.outputs import ValidationLabels
 from fedjax_value.data.tables.reading import Reading
 
 TABLE = pd.DataFrame({"label": [0, 1, 1, 0, 1], "p1": [0.1, 0.9, 0.8, 0.3, 0.4]})
@@ -18,7 +18,7 @@ def read(tmp_path):
     def read(labels, predictions):
         labels.drop(columns="p1").to_csv(tmp_path / "labels.csv")
         predictions.to_csv(path := tmp_path / "A.csv")
-        _, found, notes = Answers(tmp_path / "labels.csv", "label", Reading()).outputs(
+        _, found, notes = ValidationLabels(tmp_path / "labels.csv", "label", Reading()).outputs(
             [path], "auto"
         )
         return found[path][:, 1], " ".join(notes)
@@ -79,7 +79,7 @@ def folder(tmp_path):
                 pd.DataFrame(table).to_csv(path, index=False, **saving)
             else:
                 table.to_parquet(path)
-        answers = Answers(tmp_path / "labels.csv", "label", Reading())
+        answers = ValidationLabels(tmp_path / "labels.csv", "label", Reading())
         kind, found, _ = answers.outputs(paths, kind)
         return answers.class_names, answers.y, kind, np.array([*found.values()])
 
