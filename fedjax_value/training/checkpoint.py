@@ -112,7 +112,7 @@ class Store:
         """The saved tree, log and valuation's state, with the companions set.
 
         With nothing saved, they are `like`, None and `state`. An `optional` state that the
-        checkpoint lacks is None. If `like` is None, only the log is read.
+        checkpoint lacks is None. Without either, only the log is read.
         """
         if (self.path / "0").exists():  # Our steps start at 1, and Orbax would delete it as old.
             raise InputError(f"{self.path} holds a 0 that is no checkpoint: choose another folder")
@@ -130,7 +130,7 @@ class Store:
             if found := difference(record["config"], self.checkpoint.config):
                 raise InputError(f"{self.path} was saved by a run with {found}")
         log = serialization.msgpack_restore(arrays["log"].tobytes())
-        if like is None:
+        if like is None and state is None:
             return None, log, None
         if optional and len(record["shapes"]) == len(jax.tree.leaves(self._whole(like, None))):
             state = None
