@@ -9,10 +9,10 @@ from common import curves, ranking, study
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.client_value.duo import adaptive_alpha
-from fedjax_value.commands.options import with_preset
+from fedjax_value.cli.options import with_preset
+from fedjax_value.clients.duo import adaptive_alpha
 from fedjax_value.core.checks import check_range
-from fedjax_value.results import tables
+from fedjax_value.reports import tables
 
 PRESETS = {
     "quick": {"model": "mlp", "rounds": 20, "fractions": (0.1, 0.3, 0.5)},

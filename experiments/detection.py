@@ -9,10 +9,10 @@ from common import curves, federations, study
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.options import check_counts, names, with_preset
+from fedjax_value.cli.federation import Training
+from fedjax_value.cli.options import Settings, check_counts, names, together, with_preset
 from fedjax_value.core.checks import check_choice, check_range
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 PRESETS = {
     "quick": {"model": "mlp", "rounds": 40},
@@ -25,7 +25,7 @@ RARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Detection(noisy.Training, study.Study):
+class Detection(Training, study.Study):
     """Score honest users beside offenders, and give each score's AUC for telling them apart.
 
     The scores are `fv.Screen`'s, Duo's moving average, and the sums of the fitted weights and of
@@ -81,7 +81,7 @@ def main(given: Detection) -> None:
     @functools.lru_cache(1)
     def measure(**setting: Any) -> Any:
         fed, f, scenario, bad, rare = federation(options, dataset, **setting)
-        value = methods.together(["alignment", *BASELINES], methods.Settings(tau=0.3), f.game)
+        value = together(["alignment", *BASELINES], Settings(tau=0.3), f.game)
         hooks = {"rounds": options.rounds, "corrupt": scenario.corrupt, "value": value}
         run = fv.simulate(fed, f.params, f.clients, f.key, checkpoint=store.checkpoint, **hooks)
         screen = fv.Screen.start(len(bad), dataset.num_classes)

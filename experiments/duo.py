@@ -1,7 +1,6 @@
 """DuoShapley on real images: `python experiments/duo.py --users 50`. See `--help`."""
 
-from fedjax_value.cli import launch
-from fedjax_value.commands import duo
+from fedjax_value.cli import duo, launch
 
 if __name__ == "__main__":
     launch(duo.Duo, duo.main)

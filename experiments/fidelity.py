@@ -19,19 +19,26 @@ from common.jobs import run_jobs
 from common.reference import TabulatedGame, shapiq
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.client_value.tables.learners import MODELS
-from fedjax_value.commands import console, methods
-from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed, with_preset
+from fedjax_value.cli import console, launch
+from fedjax_value.cli.options import (
+    BY_ROUND,
+    Options,
+    Resuming,
+    Settings,
+    check_counts,
+    check_seed,
+    with_preset,
+)
+from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import check_choice, check_range
-from fedjax_value.results import folder, plots, scores, tables
+from fedjax_value.reports import folder, plots, scores, tables
 
 PRESETS = {
     "quick": {"model": "narrow-mlp", "rounds": 20, "late": 40},
     "paper": {"model": "cnn", "data": "cifar10", "rounds": 100, "late": 99},
 }
 FIGURE_8 = ("mr", "tmr", "tmc", "gtg", "solo", "loo", "duo", "surrogate", "permutation")
-SETTINGS = methods.Settings(tau=1.0, check=0)
+SETTINGS = Settings(tau=1.0, check=0)
 AT_DEFAULTS = ("solo", "loo", "duo", "complementary", "permutation", "tmc", "gtg")
 REFINEMENTS = (0, 20, 60, 200)
 PERMUTATIONS = (10, 20, 40, 80, 160, 320, 1000)
@@ -97,7 +104,7 @@ def five(options: Fidelity, dataset: fv.Dataset, gamma: float) -> Iterator[dict[
     for t, tabulated in enumerate(tabulate(options, dataset, 5, gamma, [*range(options.rounds)])):
         key = jax.random.fold_in(jax.random.key(options.seed), t)
         for name in FIGURE_8:
-            estimate = methods.BY_ROUND[name](tabulated.output_game(), key, SETTINGS)
+            estimate = BY_ROUND[name](tabulated.output_game(), key, SETTINGS)
             averages[name] = fv.moving_average(averages[name], estimate.values)
     for name in FIGURE_8[1:]:
         distance = scores.cosine_distance(averages[name], averages["mr"])
@@ -109,7 +116,7 @@ def estimators(tabulated: TabulatedGame) -> Iterator[tuple[str, Any, Callable]]:
     game, outputs = tabulated.game(), tabulated.output_game()
     for name in AT_DEFAULTS:
         chosen = outputs if name == "duo" else game
-        yield name, "default", functools.partial(methods.BY_ROUND[name], chosen, s=SETTINGS)
+        yield name, "default", functools.partial(BY_ROUND[name], chosen, s=SETTINGS)
     for refine in REFINEMENTS:
         run = functools.partial(fv.surrogate_shapley, outputs, refine=refine)
         yield "surrogate", f"refine={refine}", run

@@ -11,11 +11,10 @@ import numpy as np
 from common import jobs, sample_peers
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import flipped
-from fedjax_value.commands.options import Resuming
+from fedjax_value.cli import flipped, launch
+from fedjax_value.cli.options import Resuming
 from fedjax_value.core.checks import InputError, check_count
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 CASES: dict[str, dict[str, Any]] = {
     "flipped": {},

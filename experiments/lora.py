@@ -24,9 +24,8 @@ import transformers
 from common import timing
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import console
-from fedjax_value.commands.options import check_counts
+from fedjax_value.cli import console, launch
+from fedjax_value.cli.options import check_counts
 from fedjax_value.core.checks import InputError
 
 State = dict[str, torch.Tensor]

@@ -15,11 +15,10 @@ from common import timing
 from lora import BATCH, Tuning, adapters, load, texts, token_rows, tuned
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import console
-from fedjax_value.commands.options import check_counts
+from fedjax_value.cli import console, launch
+from fedjax_value.cli.options import check_counts
 from fedjax_value.core.checks import check_choice, check_range
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -21,14 +21,13 @@ from common.study import Record
 from jax.tree_util import Partial
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.client_value.exact import all_coalitions, from_table
-from fedjax_value.client_value.whole_run import check_retraining, verdicts
-from fedjax_value.commands import console
-from fedjax_value.commands.options import Options, Resuming, check_counts
+from fedjax_value.cli import console, launch
+from fedjax_value.cli.options import Options, Resuming, check_counts
+from fedjax_value.clients.exact import all_coalitions, from_table
+from fedjax_value.clients.whole_run import check_retraining, verdicts
 from fedjax_value.core.checks import check_choice, check_count
 from fedjax_value.core.metrics import METRICS
-from fedjax_value.results import scores, tables
+from fedjax_value.reports import scores, tables
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

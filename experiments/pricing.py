@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import console, flipped
-from fedjax_value.commands.options import Resuming, with_preset
+from fedjax_value.cli import console, flipped, launch
+from fedjax_value.cli.options import Resuming, with_preset
 from fedjax_value.core.checks import check_count, check_range
-from fedjax_value.results import folder, plots, tables
+from fedjax_value.reports import folder, plots, tables
 
 PRESETS = {
     "quick": flipped.PRESETS["quick"] | {"users": 10, "rounds": 40, "samples": 4000},

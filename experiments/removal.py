@@ -8,11 +8,10 @@ import pandas as pd
 from common import curves, ranking, study
 
 from fedjax_value.cli import launch
-from fedjax_value.commands import methods
-from fedjax_value.commands.options import names, with_preset
+from fedjax_value.cli.options import BY_ROUND, names, with_preset
 from fedjax_value.core.checks import check_choice
-from fedjax_value.results import plots
-from fedjax_value.valuation.methods import METHODS
+from fedjax_value.reports import plots
+from fedjax_value.training.methods import METHODS
 
 PRESETS = {
     "quick": {"model": "mlp", "rounds": 20, "fractions": (0.1, 0.3, 0.5), "sweeps": 1},
@@ -68,7 +67,7 @@ def main(given: Removal) -> None:
     for figure in options.figures:
         check_choice("--figures", str(figure), list("23467"))
     for name in options.methods:
-        check_choice("--methods", name, [*methods.BY_ROUND, "or"])
+        check_choice("--methods", name, [*BY_ROUND, "or"])
     dataset, store = study.begin("removal", options, "figures", "methods", "fractions")
 
     def affordable(users: int) -> list[str]:

@@ -12,11 +12,10 @@ from common import curves, samples
 from common.jobs import run_jobs
 from common.samples import EXACT, LOSS, NAMES, RIPPLES, Methods, Retrainer
 
-from fedjax_value.cli import launch
-from fedjax_value.commands import console, flipped
-from fedjax_value.commands.options import Resuming, check_seed, with_preset
+from fedjax_value.cli import console, flipped, launch
+from fedjax_value.cli.options import Resuming, check_seed, with_preset
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.results import folder, plots, scores, tables
+from fedjax_value.reports import folder, plots, scores, tables
 
 PRESETS = {
     "quick": flipped.PRESETS["quick"] | {"users": 10, "samples": 2000},

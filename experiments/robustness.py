@@ -7,17 +7,16 @@ from typing import Any
 from common import curves, federations, study
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.federation import federate
-from fedjax_value.commands.options import check_counts, names, with_preset
+from fedjax_value.cli import federation, launch
+from fedjax_value.cli.federation import federate
+from fedjax_value.cli.options import BY_ROUND, check_counts, names, with_preset
 from fedjax_value.core.checks import check_choice, check_range
 
 PRESETS = {"quick": {"rounds": 20, "model": "mlp"}, "paper": {"rounds": 100, "data": "mnist"}}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Robustness(noisy.Training, study.Study):
+class Robustness(federation.Training, study.Study):
     """Train under each scenario with each policy, and compare test accuracy with FedAvg's.
 
     The paper preset takes the MLP for grey images and small-cnn for colour ones, such as CIFAR-10.
@@ -52,7 +51,7 @@ def checked(given: Robustness) -> Any:
     for rule, _, method in (name.partition(":") for name in policies):
         check_choice("--policies", rule, federations.POLICIES)
         if method:
-            check_choice(f"the method after {rule}:", method, methods.BY_ROUND)
+            check_choice(f"the method after {rule}:", method, BY_ROUND)
             if not federations.POLICIES[rule][1]:
                 raise fv.InputError(f"the policy {rule} takes no values, so drop :{method}")
     return dataclasses.replace(options, scenarios=scenarios, policies=policies)

@@ -9,9 +9,16 @@ import numpy as np
 from common import curves, study
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.options import check_counts, names, with_preset
+from fedjax_value.cli import federation, launch
+from fedjax_value.cli.options import (
+    BY_ROUND,
+    Settings,
+    check_counts,
+    check_methods,
+    names,
+    together,
+    with_preset,
+)
 from fedjax_value.core.checks import check_choice, check_range
 
 QUICK = {"model": "mlp", "rounds": 30, "gammas": (10, 0.1)}
@@ -26,7 +33,7 @@ BASELINES = ("random", "everybody")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Selection(noisy.Training, study.Study):
+class Selection(federation.Training, study.Study):
     """Score everybody now and then, aggregate only the best, and see how few noisy users get in."""
 
     figure: int = 5
@@ -64,10 +71,10 @@ def checked(given: Selection) -> Any:
     check_range("--share", options.share, 0, 1, open_low=True)
     check_range("--beta", options.beta, 0, 1)
     for name in options.policies:
-        check_choice("--policies", name, dict.fromkeys([*methods.BY_ROUND, *BASELINES]))
+        check_choice("--policies", name, dict.fromkeys([*BY_ROUND, *BASELINES]))
         if name not in BASELINES:
             largest = options.users + noisy_count(options.users, max(shares, default=0))
-            methods.check([name], methods.Settings(tau=options.tau), largest)
+            check_methods([name], Settings(tau=options.tau), largest)
     return options
 
 
@@ -81,7 +88,11 @@ def main(given: Selection) -> None:
     dataset, store = study.begin("selection", options, *lists)
     gather = functools.lru_cache(1)(
         functools.partial(
-            noisy.gather, dataset, options.model, users=options.users, samples=options.samples
+            federation.gather_users,
+            dataset,
+            options.model,
+            users=options.users,
+            samples=options.samples,
         )
     )
 
@@ -90,7 +101,7 @@ def main(given: Selection) -> None:
         f, hooks = users.federation, {"corrupt": users.corrupt, "checkpoint": store.checkpoint}
         if policy not in BASELINES:
             rule = {name: getattr(options, name) for name in ("share", "every", "beta")}
-            value = methods.together([policy], methods.Settings(tau=options.tau), f.game)
+            value = together([policy], Settings(tau=options.tau), f.game)
             hooks |= {"policy": fv.policies.duo_selection(**rule), "value": value}
 
         def note(report: fv.Report) -> dict[str, float]:

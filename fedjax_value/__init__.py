@@ -12,24 +12,24 @@ with _collector.paused():
         value_samples,
         value_table,
     )
-    from fedjax_value.client_value.alignment import Screen, class_alignment
-    from fedjax_value.client_value.by_class import values_by_class
-    from fedjax_value.client_value.duo import duo_shapley, leave_one_out, solo
-    from fedjax_value.client_value.exact import exact_shapley
-    from fedjax_value.client_value.fitted import fitted_weights
-    from fedjax_value.client_value.path import first_order_values, path_values
-    from fedjax_value.client_value.regression import sampled_shapley
-    from fedjax_value.client_value.sampling import (
+    from fedjax_value.clients.alignment import Screen, class_alignment
+    from fedjax_value.clients.by_class import values_by_class
+    from fedjax_value.clients.duo import duo_shapley, leave_one_out, solo
+    from fedjax_value.clients.exact import exact_shapley
+    from fedjax_value.clients.gradient import first_order_values, fitted_weights, path_values
+    from fedjax_value.clients.regression import sampled_shapley
+    from fedjax_value.clients.sampling import (
+        banzhaf,
+        beta_shapley,
         complementary_shapley,
         fedsv,
         permutation_shapley,
         random_values,
     )
-    from fedjax_value.client_value.semivalues import banzhaf, beta_shapley
-    from fedjax_value.client_value.surrogate.shapley import auto_shapley, surrogate_shapley
-    from fedjax_value.client_value.surrogate.stand_in import surrogate_game
-    from fedjax_value.client_value.truncated import gtg_shapley, tmc_shapley, tmr_shapley
-    from fedjax_value.client_value.whole_run import (
+    from fedjax_value.clients.surrogate.model import surrogate_game
+    from fedjax_value.clients.surrogate.shapley import auto_shapley, surrogate_shapley
+    from fedjax_value.clients.truncated import gtg_shapley, tmc_shapley, tmr_shapley
+    from fedjax_value.clients.whole_run import (
         SummedUpdates,
         TrainingError,
         WholeRunStudy,
@@ -59,30 +59,24 @@ with _collector.paused():
     from fedjax_value.games.base import Game
     from fedjax_value.games.mixture import OutputGame
     from fedjax_value.games.round import RoundGame, host_game
-    from fedjax_value.models.adapters import from_linen, from_nnx
-    from fedjax_value.policies.payouts import payouts, payouts_in_cents
-    from fedjax_value.results.attribution import Attribution
-    from fedjax_value.results.client_values import ClientValues
-    from fedjax_value.results.values import Values
-    from fedjax_value.sample_value.accounts import SampleValues
-    from fedjax_value.sample_value.chain import ripple_chain
-    from fedjax_value.sample_value.gradients import hvp, per_sample_gradients
-    from fedjax_value.sample_value.influence import exact_influence
-    from fedjax_value.sample_value.labels import LabelScores, label_scores
-    from fedjax_value.sample_value.lanczos import top_eigenpairs
-    from fedjax_value.sample_value.ripple import Ripple, ripple, ripple_shapley
-    from fedjax_value.sample_value.saved_run.part import ClientPart
-    from fedjax_value.sample_value.subspace import Subspace
-    from fedjax_value.sample_value.window import RippleState
+    from fedjax_value.models.flax import from_linen, from_nnx
+    from fedjax_value.reports.attribution import Attribution
+    from fedjax_value.reports.payouts import payouts, payouts_in_cents
+    from fedjax_value.reports.values import ClientValues, Values
+    from fedjax_value.samples.accounts import SampleValues
+    from fedjax_value.samples.chain import Subspace, ripple_chain
+    from fedjax_value.samples.curvature import hvp, per_sample_gradients, top_eigenpairs
+    from fedjax_value.samples.influence import exact_influence
+    from fedjax_value.samples.labels import LabelScores, label_scores
+    from fedjax_value.samples.ripple import Ripple, ripple, ripple_shapley
+    from fedjax_value.samples.saved_run.client import ClientPart
+    from fedjax_value.samples.window import RippleState
     from fedjax_value.training.checkpoint import Checkpoint
     from fedjax_value.training.fedavg import FedAvg, State, fedavg
     from fedjax_value.training.history import Report, Run
-    from fedjax_value.training.loop import simulate
+    from fedjax_value.training.loop import round_game, simulate, valued_by
     from fedjax_value.training.outside import stack_updates
-    from fedjax_value.training.policy import Policy
-    from fedjax_value.training.valued import round_game, valued_by
-    from fedjax_value.valuation.ledger import Ledger, moving_average
-    from fedjax_value.valuation.protocol import Valuation
+    from fedjax_value.training.valuation import Ledger, Policy, Valuation, moving_average
 
 __all__ = [
     "Attribution",

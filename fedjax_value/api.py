@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.client_value.whole_run.federated import federated_study
-from fedjax_value.client_value.whole_run.learner import LearnerStudy
-from fedjax_value.client_value.whole_run.study import check_study
+from fedjax_value.clients.whole_run.federated import federated_study
+from fedjax_value.clients.whole_run.learner import LearnerStudy
+from fedjax_value.clients.whole_run.study import check_study
 from fedjax_value.core.checks import (
     InputError,
     ValuationWarning,
@@ -24,9 +24,8 @@ from fedjax_value.core.checks import (
     check_range,
 )
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.ids import Id, Roster
 from fedjax_value.core.metrics import Loss, Metric, accuracy, cross_entropy, name_of
-from fedjax_value.core.names import matched
+from fedjax_value.core.records import Id, Roster
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -34,22 +33,29 @@ from fedjax_value.data.corruptions import Corrupt
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.copies import check_copies, check_not_overwritten
 from fedjax_value.models.lora import as_products
-from fedjax_value.results.about import About
-from fedjax_value.results.attribution import Attribution
-from fedjax_value.results.client_values import ClientValues
-from fedjax_value.results.values import Values
-from fedjax_value.sample_value.saved_run import consistency, doubts, members, targets
-from fedjax_value.sample_value.saved_run.models import SavedRun
-from fedjax_value.sample_value.saved_run.part import Part, checked
-from fedjax_value.sample_value.saved_run.rule import Rule
-from fedjax_value.sample_value.saved_run.server import Server
+from fedjax_value.models.names import matched
+from fedjax_value.reports.about import About
+from fedjax_value.reports.attribution import Attribution
+from fedjax_value.reports.values import ClientValues, Values
+from fedjax_value.samples.saved_run import client, consistency
+from fedjax_value.samples.saved_run.client import Part, checked
+from fedjax_value.samples.saved_run.models import SavedRun
+from fedjax_value.samples.saved_run.replay import Rule
+from fedjax_value.samples.saved_run.server import (
+    UNSTABLE,
+    Server,
+    course,
+    groups_of,
+    relabelled,
+    training_warnings,
+)
+from fedjax_value.training import methods
 from fedjax_value.training.checkpoint import Checkpoint, as_checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.outside import gather_round, trimmed
-from fedjax_value.valuation import methods
 
 if TYPE_CHECKING:
-    from fedjax_value.results.table_values import TableValues
+    from fedjax_value.reports.table_values import TableValues
 
 
 def value_clients(
@@ -109,7 +115,7 @@ def value_clients(
     >>> print(result.payouts(100).sum(), result.table()["rank"].idxmax())
     100.0 mislabelled
     """
-    from fedjax_value.results.progress import progress_bar  # Slow to import.
+    from fedjax_value.reports.progress import progress_bar  # Slow to import.
 
     check_study(len(clients), trainings)
     work = min(trainings, 2 ** (len(clients) - 1)) * check_count("seeds", seeds)
@@ -191,7 +197,7 @@ def value_learner(
     >>> result.table()["value"].round(2).to_dict()
     {'north': 0.75, 'south': 0.65, 'mislabelled': -0.73}
     """
-    from fedjax_value.results.progress import progress_bar  # Slow to import.
+    from fedjax_value.reports.progress import progress_bar  # Slow to import.
 
     settings = {"trainings": trainings, "baseline": baseline, "seeds": seeds, "start": start}
     settings |= {"x_val": x_val, "outputs": outputs, "classes": classes, "checkpoint": checkpoint}
@@ -239,7 +245,10 @@ def value_table(
     >>> result.payouts(100)["west"].item()
     0.0
     """
-    from fedjax_value.client_value.tables import predictions, study  # Slow to import.
+    from fedjax_value.clients.tables import (
+        predictions,
+        study,  # Slow to import.
+    )
 
     try:
         columns = {"client_column": client, "label_column": label}
@@ -263,10 +272,10 @@ def value_source(
     options: Any, source: Any, checkpoint: Checkpoint | None, progress: bool
 ) -> "TableValues":
     """`value_table`, once the rows or the predictions are read and the options are settled."""
-    from fedjax_value.client_value.tables.study import table_study
-    from fedjax_value.results.progress import progress_bar
-    from fedjax_value.results.table_values import TableValues
-    from fedjax_value.sample_value.table_rows import row_values
+    from fedjax_value.clients.tables.study import table_study
+    from fedjax_value.reports.progress import progress_bar
+    from fedjax_value.reports.table_values import TableValues
+    from fedjax_value.samples.table_rows import row_values
 
     if options.predictions:
         return TableValues.of_predictions(source.study(options), options, source)
@@ -441,16 +450,16 @@ def value_samples(
     rule = Rule.of(learning_rate, batch_size, local_epochs, optimizer)
     run = SavedRun.of(model, checkpoints, loss)
     held = Part(run.learner, rule, checked("the validation set", run.learner, validation, 1))
-    rows = targets.groups_of(groups, held.data[1], explain, loss)
-    parts = members.parts_of(clients, run.learner, rule)
-    sizes = members.sizes_of(parts, sizes)
-    rounds = members.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
+    rows = groups_of(groups, held.data[1], explain, loss)
+    parts = client.parts_of(clients, run.learner, rule)
+    sizes = client.sizes_of(parts, sizes)
+    rounds = client.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
     run.check_copies(rounds[1])
     draws = check_count("seed", seed, 0), check_count("shuffles", shuffles)
     server = Server(run, parts, sizes, held, *rounds, *draws)
 
-    first, last, failure = doubts.course(run, held)
-    told = targets.relabelled(held, run) if explain == "prediction" and not failure else held
+    first, last, failure = course(run, held)
+    told = relabelled(held, run) if explain == "prediction" and not failure else held
     wanted = [(held, np.arange(held.size)), *((told, own) for own in rows.values())]
     own = np.array([sizes[name] for name in parts])
     values, said = np.full((own.sum(), len(wanted)), np.nan), []
@@ -463,8 +472,8 @@ def value_samples(
         if np.isfinite(found).all():
             values, losses = found, server.losses()
         else:
-            failure = doubts.UNSTABLE
-    said = [failure] if failure else said + doubts.training_warnings(first, last)
+            failure = UNSTABLE
+    said = [failure] if failure else said + training_warnings(first, last)
     for doubt in said:
         warnings.warn(doubt, ValuationWarning, stacklevel=2)
 

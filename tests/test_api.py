@@ -9,7 +9,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.client_value.whole_run import trainer
+from fedjax_value.clients.whole_run import federated
 from tests.toys import KEY, close, federation, linear, model, samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:the values are too uncertain")]
@@ -31,13 +31,13 @@ def result():
 @pytest.fixture
 def trained(monkeypatch):
     """The coalitions that the engine is given."""
-    given, real = [], trainer.train_coalitions
+    given, real = [], federated.train_coalitions
 
     def spy(fed, first, clients, masks, **options):
         given.extend(map(tuple, masks))
         return real(fed, first, clients, masks, **options)
 
-    monkeypatch.setattr(trainer, "train_coalitions", spy)
+    monkeypatch.setattr(federated, "train_coalitions", spy)
     return given
 
 

@@ -9,7 +9,7 @@ from sklearn import linear_model, metrics
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.client_value.tables.learners import Pooled
+from fedjax_value.clients.tables.learners import Pooled
 from tests.toys import brute_shapley, close
 
 pytestmark = pytest.mark.filterwarnings("ignore:the values are too uncertain")

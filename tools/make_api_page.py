@@ -16,13 +16,12 @@ from fedjax_value import flower
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 SECTIONS = {
     "api": "The front doors",
-    "results": "Their results",
+    "reports": "Their results",
     "games": "Games",
-    "client_value": "Client values",
-    "valuation": "Valuations over a run",
-    "sample_value": "Sample values",
+    "clients": "Client values",
+    "samples": "Sample values",
     "training": "Training",
-    "policies": "Policies and payouts",
+    "policies": "Policies",
     "data": "Data and scenarios",
     "models": "Models",
     "core": "Metrics, records and execution",
@@ -39,7 +38,10 @@ def public() -> Iterator[tuple[str, Any]]:
             yield f"fv.{name}", item
             continue
         for inner, member in vars(item).items():
-            own = getattr(member, "__module__", "").startswith(item.__name__)
+            own = (
+                inner in getattr(item, "__all__", [inner])
+                and getattr(member, "__module__", "") == item.__name__
+            )
             if own and not inner.startswith("_") and callable(member):
                 yield f"fv.{name}.{inner}", member
     yield from ((f"fedjax_value.flower.{name}", getattr(flower, name)) for name in flower.__all__)
@@ -69,7 +71,7 @@ def constructor(name: str, item: type) -> str:
         return ""
     words = []
     for field in inspect.signature(item).parameters.values():
-        if item.__module__.endswith(".networks") and field.name in ("parent", "name"):
+        if item.__module__.endswith(".models") and field.name in ("parent", "name"):
             continue  # Flax adds these to every module.
         if field.kind is field.KEYWORD_ONLY and "*" not in words:
             words.append("*")

@@ -16,7 +16,7 @@ from common.launches import launches
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands.federation import Federation
+from fedjax_value.cli.federation import Federation
 from fedjax_value.core import lanes
 
 VMAP = fv.Execution("vmap")

@@ -18,7 +18,7 @@ from common import hospitals, timing
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 CANCER = "--client-column Site --label-column Diagnosis"
 DIABETES = "--client-column Site --label-column Progression"

@@ -12,9 +12,9 @@ from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands import methods
+from fedjax_value.cli.options import BY_ROUND, Settings
 
-SETTINGS = methods.Settings(tau=1.0, check=0)
+SETTINGS = Settings(tau=1.0, check=0)
 TIMED = ("solo", "loo", "duo", "surrogate", "path")
 COUNTED = ("mr", "tmr", "gtg", "tmc", "permutation", "complementary")
 
@@ -36,7 +36,7 @@ def column(options: DuoTable, users: int) -> dict[str, Any]:
     game = f.game(r)
 
     def run(name: str, game: Any = game) -> fv.Estimate:
-        return methods.BY_ROUND[name](game, f.key, SETTINGS)
+        return BY_ROUND[name](game, f.key, SETTINGS)
 
     loop = torch_loop.Loop(f.params, channels_last=True)
     sizes = torch.tensor(np.asarray(r.sizes, "f4"))

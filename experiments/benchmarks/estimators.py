@@ -14,8 +14,8 @@ from common.reference import TabulatedGame, reference
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands.federation import federate
-from fedjax_value.results import scores
+from fedjax_value.cli.federation import federate
+from fedjax_value.reports import scores
 
 
 @dataclasses.dataclass(frozen=True)

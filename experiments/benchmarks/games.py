@@ -16,7 +16,7 @@ from common.reference import shapiq
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.core.checks import check_choice, check_count
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 # Each table's games: the family, the number of players, and the budget of distinct coalitions.
 TABLES = {

@@ -12,12 +12,11 @@ import torch_loop
 from common import federations, timing
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import flipped
-from fedjax_value.commands.federation import Federation
-from fedjax_value.commands.options import with_preset
+from fedjax_value.cli import flipped, launch
+from fedjax_value.cli.federation import Federation
+from fedjax_value.cli.options import with_preset
 from fedjax_value.core.checks import check_choice
-from fedjax_value.sample_value.ripple import VARIANTS
+from fedjax_value.samples.ripple import VARIANTS
 
 MARKS = (1, 10, 25, 50, 75, 100)
 BASELINES = ("FedProx", "S-FedAvg", "FedSV", "AFedSV+")

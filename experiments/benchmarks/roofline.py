@@ -13,9 +13,9 @@ from common import federations, timing
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands.federation import Federation
+from fedjax_value.cli.federation import Federation
 from fedjax_value.core import trees
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 Job = tuple[float, Callable[[], Any]]
 """A count of operations, and the work."""

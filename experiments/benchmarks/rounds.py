@@ -16,7 +16,7 @@ from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.commands.federation import Federation
+from fedjax_value.cli.federation import Federation
 
 RATE, TAU, GAMMA = 0.05, 0.3, 0.1
 

@@ -18,7 +18,7 @@ import fedjax_value as fv
 from fedjax_value import cli
 from fedjax_value.core import trees
 from fedjax_value.core.checks import check_choice
-from fedjax_value.results import plots
+from fedjax_value.reports import plots
 
 KEY = np.zeros(2, np.uint32)  # As jax.random.PRNGKey(0), which would start the backend.
 

@@ -8,8 +8,7 @@ import numpy as np
 from common import federations, timing
 
 import fedjax_value as fv
-from fedjax_value.cli import launch
-from fedjax_value.commands import noisy
+from fedjax_value.cli import federation, launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,9 @@ def compared(f: Any, round: fv.Round, repeats: int) -> dict[str, Any]:
 
 def measure(options: Skipping, noisy_users: int) -> list[dict[str, Any]]:
     counts = {"users": options.users, "noisy_users": noisy_users, "samples": options.samples}
-    users = noisy.gather(options.dataset, "cnn", gamma=0.1, sigma=0.1, seed=options.seed, **counts)
+    users = federation.gather_users(
+        options.dataset, "cnn", gamma=0.1, sigma=0.1, seed=options.seed, **counts
+    )
     f, rounds = users.federation, sorted({0, *options.rounds})
     compare = functools.partial(compared, f, repeats=options.repeats)
     rows = federations.at_rounds(federations.fedavg(f), f, rounds, compare, corrupt=users.corrupt)

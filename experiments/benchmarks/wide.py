@@ -13,7 +13,7 @@ from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.cli import launch
-from fedjax_value.results import scores
+from fedjax_value.reports import scores
 
 USERS, WIDTH = 10, 32
 

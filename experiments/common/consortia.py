@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import fedjax_value as fv
-from fedjax_value.client_value.whole_run.trainer import Trainer, outputs_on
+from fedjax_value.clients.whole_run.federated import Trainer, outputs_on
 
 SCENARIOS = ("skew", "sizes", "noise", "rare")
 LEARNERS = ("mlp", "cnn", "trees", "regression")

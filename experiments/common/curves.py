@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_value.results.plots import canvas
+from fedjax_value.reports.plots import canvas
 
 MARKERS = "osD^vP*X<>ph"
 

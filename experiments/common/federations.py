@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from fedjax_value import policies
-from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.federation import Federation, federate
+from fedjax_value.cli import federation, options
+from fedjax_value.cli.federation import Federation, federate
 from fedjax_value.core.round import Round
 from fedjax_value.data import scenarios
 from fedjax_value.data.partitions import dirichlet_partition
@@ -17,7 +17,7 @@ from fedjax_value.data.sources import Dataset
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.history import Report
 from fedjax_value.training.loop import simulate
-from fedjax_value.training.policy import Policy
+from fedjax_value.training.valuation import Policy
 
 SCENARIOS: dict[str, Callable[[Any], scenarios.Corruption | None]] = {
     "clean": lambda train: None,
@@ -46,7 +46,7 @@ POLICIES: dict[str, tuple[Callable[[Federation, float], Policy], str | None]] = 
 }
 """Each policy, given the federation and the participation; and the method whose values it takes."""
 
-_S_FEDAVG = methods.Settings(permutations=10)
+_S_FEDAVG = options.Settings(permutations=10)
 
 
 def dirichlet(
@@ -59,7 +59,7 @@ def dirichlet(
 
 def fedavg(f: Federation, **changes: Any) -> FedAvg:
     """DuoShapley's training, at rate 0.05 and batch 64 for one local epoch, with any `changes`."""
-    return noisy.Training(**changes).fedavg(f)
+    return federation.Training(**changes).fedavg(f)
 
 
 def at_rounds(
@@ -94,6 +94,6 @@ def hooks(name: str, f: Federation, participation: float) -> dict[str, Any]:
     """`simulate`'s `policy` and `value` by name. "POLICY:METHOD" gives it another's values."""
     policy, _, method = name.partition(":")
     make, default = POLICIES[policy]
-    settings = methods.Settings() if method else _S_FEDAVG
-    value = methods.together([method or default], settings, f.game) if default else None
+    settings = options.Settings() if method else _S_FEDAVG
+    value = options.together([method or default], settings, f.game) if default else None
     return {"policy": make(f, participation), "value": value}

@@ -9,23 +9,23 @@ import numpy as np
 from common import study
 from common.study import Record, RunStore
 
-from fedjax_value.client_value.duo import with_alpha
-from fedjax_value.commands import methods, noisy
-from fedjax_value.commands.options import check_counts
+from fedjax_value.cli import federation, options
+from fedjax_value.cli.options import check_counts
+from fedjax_value.clients.duo import with_alpha
 from fedjax_value.core.checks import check_count, check_range
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.data.sources import Dataset
 from fedjax_value.training.fedavg import share_of
 from fedjax_value.training.history import closed
 from fedjax_value.training.loop import simulate
-from fedjax_value.training.policy import Policy
+from fedjax_value.training.valuation import Policy
 
 FIXED = "α = "
 """A method named this and a number is DuoShapley with that α."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RankingStudy(noisy.Training, study.Study):
+class RankingStudy(federation.Training, study.Study):
     """The flags that removal.py and alpha.py share."""
 
     users: int = 50
@@ -80,10 +80,10 @@ class Retrainer:
             "runtime": found["runtime"],
         }
 
-    def _users(self, users: int, noisy_users: int, gamma: float, seed: int) -> noisy.Users:
+    def _users(self, users: int, noisy_users: int, gamma: float, seed: int) -> federation.Users:
         flags = {"sigma": self.options.sigma, "samples": self.options.samples}
         counts = {"users": users, "noisy_users": noisy_users}
-        return noisy.gather(
+        return federation.gather_users(
             self.dataset, self.options.model, gamma=gamma, seed=seed, **counts, **flags
         )
 
@@ -99,10 +99,10 @@ class Retrainer:
         """Each method's ranks, and the seconds that training with it alone would have taken."""
         users, fixed = self.users(**who), [name for name in names if name.startswith(FIXED)]
         real = dict.fromkeys("duo" if name in fixed else name for name in names)
-        f, settings = users.federation, methods.Settings(tau=tau, sweeps=self.options.sweeps)
+        f, settings = users.federation, options.Settings(tau=tau, sweeps=self.options.sweeps)
 
         def run(rounds: int, saved: bool) -> tuple[Any, dict[str, float]]:
-            real_ones = methods.together(list(real), settings, f.game)
+            real_ones = options.together(list(real), settings, f.game)
 
             def update(state: Any, round: Round, key: Any) -> tuple[Any, dict[str, Estimate]]:
                 state, found = real_ones.update(state, round, key)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_value.client_value.exact import all_coalitions, from_table
+from fedjax_value.clients.exact import all_coalitions, from_table
 from fedjax_value.games.base import Game
 from fedjax_value.games.mixture import OutputGame
 from fedjax_value.games.round import RoundGame

@@ -12,8 +12,8 @@ import optax
 from common import sample_peers
 
 import fedjax_value as fv
-from fedjax_value.commands.federation import Federation
-from fedjax_value.results import scores
+from fedjax_value.cli.federation import Federation
+from fedjax_value.reports import scores
 from fedjax_value.training.checkpoint import fingerprint
 
 EXACT, LOSS = "exact influence, trajectory", "own loss"

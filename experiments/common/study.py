@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_value.client_value.tables.learners import MODELS
-from fedjax_value.commands import console
-from fedjax_value.commands.federation import Federation
-from fedjax_value.commands.options import Options, Resuming, check_counts, check_seed
+from fedjax_value.cli import console
+from fedjax_value.cli.federation import Federation
+from fedjax_value.cli.options import Options, Resuming, check_counts, check_seed
+from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import InputError, check_choice
-from fedjax_value.core.storage import difference, read_json, write_json
 from fedjax_value.data.sources import Dataset
-from fedjax_value.results import files, folder, tables
+from fedjax_value.reports import files, folder, tables
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.history import Report
 from fedjax_value.training.loop import simulate
+from fedjax_value.training.storage import difference, read_json, write_json
 
 Record = dict[str, Any]
 """Settings or results, as JSON. Among results, "by_round" maps columns to their lists."""

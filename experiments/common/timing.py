@@ -21,7 +21,7 @@ import pandas as pd
 
 import fedjax_value as fv
 from fedjax_value.core.checks import check_choice
-from fedjax_value.results.folder import environment
+from fedjax_value.reports.folder import environment
 
 
 @dataclasses.dataclass(frozen=True)

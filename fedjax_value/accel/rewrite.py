@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
-from fedjax_value.accel import attempt, convolution, pooling
+from fedjax_value.accel import attempt, convolution
 
 
 def for_cpu(
@@ -86,9 +86,9 @@ def _rewrite_equation(equation: JaxprEqn, forms: _Forms) -> JaxprEqn:
     form = None
     if equation.primitive is jax.lax.conv_general_dilated_p:
         allowed = {"patches": forms.patches, "fourier": forms.fourier, "rows": forms.rows}
-        form = convolution.choose(operands[0], operands[1], equation.params, **allowed)
+        form = convolution.convolution_form(operands[0], operands[1], equation.params, **allowed)
     elif equation.primitive is jax.lax.reduce_window_max_p and forms.pooling:
-        form = pooling.choose(operands[0], equation.params)
+        form = convolution.pooling_form(operands[0], equation.params)
     if form is not None:
         # Under `jit` the new form is a single equation, which can take the old one's variables.
         call = jax.jit(functools.partial(form, **equation.params))

@@ -16,8 +16,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fedjax_value.core import devices, trees
-from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core import trees
+from fedjax_value.core.execution import AUTO, Execution, local, mesh_of, replicated
 from fedjax_value.core.lanes import Loop, packed
 from fedjax_value.core.trees import PyTree
 
@@ -61,9 +61,9 @@ def batched_map(
     count, eager = trees.length(xs), _eager()
     chosen = execution.devices(traced=not eager)
     if count > 1 and len(chosen) > 1 and not jax.sharding.get_abstract_mesh().manual_axes:
-        mesh, arguments = devices.mesh_of(chosen), (*functions, xs, cost)
+        mesh, arguments = mesh_of(chosen), (*functions, xs, cost)
         if eager:
-            return devices.local(_sharded(*devices.replicated(arguments, mesh), execution, mesh))
+            return local(_sharded(*replicated(arguments, mesh), execution, mesh))
         return _sharded(*arguments, execution, mesh)
     workers = min(execution.num_workers, count)
     if workers < 2 or not eager or jax.config.values["jax_disable_jit"]:

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from fedjax_value.core import devices, trees
+from fedjax_value.core import execution, trees
 from fedjax_value.core.checks import InputError, check_samples
-from fedjax_value.core.ids import Id, Roster
 from fedjax_value.core.moving import moved
-from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.records import STATIC, Id, Roster, pytree
 from fedjax_value.core.trees import PyTree
 
 
@@ -66,9 +65,9 @@ class Clients:
         the processes. Each is trained where its data are, and every process gets every update.
         """
         text = np.frombuffer(json.dumps(self.ids).encode(), np.uint8)
-        width = int(devices.gathered(np.array(len(text), np.int32)).max())
+        width = int(execution.gathered(np.array(len(text), np.int32)).max())
         padded = np.pad(text, (0, width - len(text)), constant_values=ord(" "))
-        lists = [json.loads(row.tobytes()) for row in np.asarray(devices.gathered(padded))]
+        lists = [json.loads(row.tobytes()) for row in np.asarray(execution.gathered(padded))]
         me = jax.process_index()
         others = sum(map(len, lists[:me])), sum(map(len, lists[me + 1 :]))
         roster = Roster.of(name for ids in lists for name in ids)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import check_count, check_range
-from fedjax_value.core.ids import client_keys
+from fedjax_value.core.records import client_keys
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.partitions import generator

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, check_choice, check_range
-from fedjax_value.core.ids import client_keys
+from fedjax_value.core.records import client_keys
 from fedjax_value.core.round import Round
 from fedjax_value.data import corruptions
 from fedjax_value.data.clients import Clients

@@ -13,25 +13,22 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, Met
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedXgbBagging, FedXgbCyclic, Result, Strategy
 
-from fedjax_value.backends.host import change
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, ValuationWarning, check_range
 from fedjax_value.core.metrics import Metric, accuracy
-from fedjax_value.core.names import renamed
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.flower import servers
-from fedjax_value.flower.records import Arrays, align, as_dict, as_sent, form_of, model_of, only
+from fedjax_value.flower.servers import Arrays, align, as_dict, as_sent, form_of, model_of, only
 from fedjax_value.games.base import require
 from fedjax_value.games.outside import Outside
-from fedjax_value.models.adapters import is_a
+from fedjax_value.models.flax import is_a
+from fedjax_value.models.host import change
+from fedjax_value.models.names import renamed
 from fedjax_value.training.fedavg import State, Stream
+from fedjax_value.training.methods import named
 from fedjax_value.training.outside import gather_round, trimmed, trimmed_round
-from fedjax_value.training.policy import Policy
-from fedjax_value.valuation.ledger import Ledger
-from fedjax_value.valuation.methods import named
-from fedjax_value.valuation.protocol import Valuation, as_valuation
-from fedjax_value.valuation.tracker import Tracker
+from fedjax_value.training.valuation import Ledger, Policy, Tracker, Valuation, as_valuation
 
 # How far, as a share of its length, a round's step may be from the game's unremarked.
 _TOLERANCE = 0.01

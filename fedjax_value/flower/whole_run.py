@@ -11,17 +11,17 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvgM, FedYogi, Strategy
 
-from fedjax_value.client_value.whole_run.study import WholeRunStudy, check_study
+from fedjax_value.clients.whole_run.study import WholeRunStudy, check_study
 from fedjax_value.core.checks import InputError, check_count
 from fedjax_value.core.metrics import Metric, accuracy
-from fedjax_value.core.names import renamed
-from fedjax_value.core.storage import signature
 from fedjax_value.flower import servers
-from fedjax_value.flower.records import Arrays, align, as_dict, only
+from fedjax_value.flower.servers import Arrays, align, as_dict, only
 from fedjax_value.games.outside import Outside
-from fedjax_value.results.client_values import ClientValues
+from fedjax_value.models.names import renamed
+from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.signatures import described
+from fedjax_value.training.storage import signature
 
 # What Flower's strategies keep from round to round, and their settings that change no training.
 _STATE = {"current_arrays", "momentum_vector", "m_t", "v_t", "current_bst"}

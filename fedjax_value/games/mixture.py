@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from fedjax_value.core import activations, reduced, trees
+from fedjax_value.core import labels, model, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
@@ -30,8 +30,16 @@ from fedjax_value.core.metrics import (
 )
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
-from fedjax_value.games.base import BaseGame, Extremes, extreme_masks, require, split_extremes
-from fedjax_value.games.cache import on_host, padded, wanted_rows
+from fedjax_value.games.base import (
+    BaseGame,
+    Extremes,
+    extreme_masks,
+    on_host,
+    padded,
+    require,
+    split_extremes,
+    wanted_rows,
+)
 
 # How many mixtures an `OutputGame` asks its function for at a time, unless told.
 _OUTPUT_CHUNK = 64
@@ -97,7 +105,7 @@ class MixtureGame(BaseGame):
         """Whether the outputs are logits of many classes, of which the metric needs few."""
         if self.metric not in REDUCED or (shapes := self.output_shapes) is None:
             return False
-        return layout(shapes, self.y_val).classes >= reduced.FEWEST_CLASSES
+        return layout(shapes, self.y_val).classes >= labels.FEWEST_CLASSES
 
     @property
     def too_wide(self) -> bool:
@@ -192,11 +200,11 @@ class OutputGame(MixtureGame):
         """With no parameters at hand, outputs that look like probabilities are extrapolated."""
 
         def probe(one_logit: bool) -> str | None:
-            found = activations.suggested(stack, one_logit) if is_concrete(stack) else None
-            if found not in (activations.SIGMOID, activations.SOFTMAX):
+            found = model.suggested(stack, one_logit) if is_concrete(stack) else None
+            if found not in (model.SIGMOID, model.SOFTMAX):
                 return None
             active = np.asarray(self.active)
-            return activations.probed(
+            return model.probed(
                 lambda weights: self.outputs((weights * active)[None]),
                 np.zeros(self.num_players, np.float32),
                 one_logit,

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from fedjax_value.backends.host import copied
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.model import Model, forward
-from fedjax_value.core.names import named_model, renamed
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.round import RoundGame, host_game
 from fedjax_value.models import lora
-from fedjax_value.models.adapters import is_a, model_and_params
+from fedjax_value.models.flax import is_a, model_and_params
+from fedjax_value.models.host import copied
+from fedjax_value.models.names import named_model, renamed
 
 
 class Outside:
@@ -31,8 +31,8 @@ class Outside:
         self.is_jax, self._build = not host, host_game if host else RoundGame
         self.products = products
         if is_a(model, "torch.Module"):
-            from fedjax_value.backends.torch import Network  # PyTorch is an extra.
             from fedjax_value.games.torch import torch_game
+            from fedjax_value.models.torch import Network  # PyTorch is an extra.
 
             self.model = network = Network(model)
             # The scales that the model multiplies its adapters by, and the global model's own.

@@ -12,15 +12,11 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from fedjax_value.backends import gradients, host
-from fedjax_value.backends.evaluator import Evaluator
-from fedjax_value.core import activations, labels, metrics, reduced, trees, wide
+from fedjax_value.core import labels, metrics, trees
 from fedjax_value.core.checks import InputError, is_concrete
-from fedjax_value.core.compiler import check_compiler
-from fedjax_value.core.execution import AUTO, Execution
+from fedjax_value.core.execution import AUTO, Execution, check_compiler
 from fedjax_value.core.metrics import Loss, Metric, accuracy, check_labels, cross_entropy
-from fedjax_value.core.model import Apply, Model, as_model
-from fedjax_value.core.names import named_model
+from fedjax_value.core.model import Apply, Model, as_model, probed
 from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
@@ -33,6 +29,9 @@ from fedjax_value.games.mixture import (
     mixture_weights,
 )
 from fedjax_value.games.stacks import checked_round, widened
+from fedjax_value.models import evaluator, host
+from fedjax_value.models.evaluator import Evaluator
+from fedjax_value.models.names import named_model
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
 """True while a round is being valued whose server has an optimiser."""
@@ -119,7 +118,7 @@ class RoundGame(MixtureGame):
     @jax.jit
     def gram(self) -> Float[Array, "n n"]:
         """The dot products of the updates' trainable parts."""
-        return wide.gram(self._directions())
+        return trees.gram(self._directions())
 
     def outputs(self, weights: Float[Array, "c n"]) -> PyTree:
         """The validation outputs of each model w + Σ weight_i·Δ_i."""
@@ -172,13 +171,13 @@ class RoundGame(MixtureGame):
         """Σ_c weights_c · Δ_i · ∇L at the model of `mixtures[c]`, where L is the mean of `loss`."""
         chex.assert_shape(mixtures, (len(weights), self.num_players))
         problem = Objective(self.model, loss, self.execution), self.params, self.updates
-        return gradients.slopes(*problem, self.validation, mixtures, weights)
+        return evaluator.slopes(*problem, self.validation, mixtures, weights)
 
     def class_cosines(self, loss: Loss) -> Float[Array, "n classes"]:
         """cos(Δ_i, −∇L_c(w)), where L_c is the validation loss on class c alone."""
         self.check(cross_entropy)
         problem = Objective(self.model, loss, self.execution), self.params, self._directions()
-        return gradients.class_cosines(*problem, self.validation)
+        return evaluator.class_cosines(*problem, self.validation)
 
     def _directions(self) -> PyTree:
         return self.model.trainable_part(self.params, self.updates)
@@ -243,9 +242,7 @@ def host_game(
 
     def checker(score: Metric | Loss) -> None:
         first = run(params)
-        probe = functools.partial(
-            activations.probed, lambda p: first if p is params else run(p), params
-        )
+        probe = functools.partial(probed, lambda p: first if p is params else run(p), params)
         metrics.check_outputs(score, first, x, trees.as_targets(y), probe)
 
     (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)
@@ -272,7 +269,7 @@ def _unscaled_cosines(shares: Array, updates: PyTree) -> tuple[Array, Array]:
 @jax.jit
 def scaled_gram(updates: PyTree) -> Array:
     """Their dot products, up to a factor that keeps them finite."""
-    return wide.gram(updates, jnp.minimum(trees.row_maxima(updates).max(), 1e37))
+    return trees.gram(updates, jnp.minimum(trees.row_maxima(updates).max(), 1e37))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,7 +278,7 @@ class _Rivals:
     count: int
 
     def __call__(self, params: PyTree, rows: Any) -> Array:
-        return reduced.rivals(self.apply(params, rows[0]), rows[1], self.count)
+        return labels.rivals(self.apply(params, rows[0]), rows[1], self.count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,7 +287,7 @@ class _Leads:
 
     def __call__(self, params: PyTree, rows: Any) -> Array:
         x, y, rivals, soundness = rows
-        leads = reduced.leads(self.apply(params, x), y, rivals)
+        leads = labels.leads(self.apply(params, x), y, rivals)
         return leads * trees.along_rows(soundness, leads)
 
 

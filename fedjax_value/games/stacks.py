@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.core import frozen, trees
+from fedjax_value.core import round, trees
 from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.model import Model
@@ -68,7 +68,7 @@ def runs_wide(run: Callable[[], Any]) -> bool:
 
 def _sent(model: Model, params: PyTree, updates: PyTree, count: int) -> PyTree:
     """`updates`, checked, with None for the leaves that are frozen or are not floats."""
-    given = dict(jax.tree.leaves_with_path(frozen.left_out(updates), trees.is_none))
+    given = dict(jax.tree.leaves_with_path(round.left_out(updates), trees.is_none))
     expected = dict(jax.tree.leaves_with_path(params))
     if not any(map(trees.is_float, expected.values())):
         raise InputError("params has no float leaf")

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from fedjax_value.backends import gradients, host
-from fedjax_value.backends.torch import Arrays, Network
 from fedjax_value.core import labels, metrics, trees
 from fedjax_value.core.checks import check_samples, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
@@ -23,6 +21,8 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import HostGame, OutputGame, checked_sizes, mixture_weights
 from fedjax_value.games.round import as_step, scaled_gram
 from fedjax_value.games.stacks import checked_round, runs_wide
+from fedjax_value.models import evaluator, host
+from fedjax_value.models.torch import Arrays, Network
 
 # The most rows, and outputs, in one forward pass; and the most outputs that are scored at once.
 _MOST_ROWS, _MOST_OUTPUTS = 256, 2**24
@@ -134,7 +134,7 @@ class TorchGame(HostGame):
         """As `RoundGame.class_cosines`."""
         self.check(metrics.cross_entropy)
         models, y = self.models, np.ravel(self.y_val)
-        classes = gradients.classes_of(self.output_shapes, self.y_val)
+        classes = evaluator.classes_of(self.output_shapes, self.y_val)
         descent = -np.asarray(_slope(loss, models.outputs(np.zeros(self.num_players, "f4")), y)[0])
         counted, found = models.network.counted(models.params), []
         for label in range(classes):

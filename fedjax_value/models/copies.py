@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_value.core import trees, wide
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
-from fedjax_value.models.adapters import is_a
+from fedjax_value.models.flax import is_a
 
 _ADVICE = "A state dict is a view of its model, so keep a copy.deepcopy of it"
 
@@ -53,7 +53,7 @@ def check_not_overwritten(module: Any, before: Any, updates: Any, sizes: Any) ->
         raise InputError(f"before is the module that the last client trained. {_ADVICE}")
 
 
-_gram = jax.jit(wide.gram)
+_gram = jax.jit(trees.gram)
 
 
 def _leaves(model: Any) -> list[Any]:

@@ -20,10 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from fedjax_value.core import stopping
 from fedjax_value.core.checks import InputError, check_range
-from fedjax_value.core.storage import as_json, check_version, difference
 from fedjax_value.core.trees import PyTree
+from fedjax_value.training import stopping
+from fedjax_value.training.storage import as_json, check_version, difference
 
 FORMAT_VERSION = 1
 _UNCHECKED = {"format_version", "config", "shapes"}

@@ -12,20 +12,18 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int
 
-from fedjax_value.core import devices, trees
+from fedjax_value.core import execution, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
-from fedjax_value.core.compiler import check_compiler
-from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.ids import client_keys
+from fedjax_value.core.execution import AUTO, Execution, check_compiler
 from fedjax_value.core.metrics import Loss, cross_entropy
 from fedjax_value.core.model import Apply, Model, as_model
-from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.records import STATIC, client_keys, pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.local import LocalTraining, Task
-from fedjax_value.training.server import ServerStep
+from fedjax_value.training.optimizers import ServerStep
 
 
 class Stream(enum.IntEnum):
@@ -206,7 +204,7 @@ class FedAvg:
         lanes_each = self.local.lanes_each(clients, count)
         cohort, codes, sent = train(self, state, clients, cohort, sample_weights, lanes_each)
         # A client that another process holds is empty here, and has sent zeros.
-        updates, sizes = devices.summed(sent) if clients.spread else sent
+        updates, sizes = execution.summed(sent) if clients.spread else sent
         return Round(state.params, cohort, updates, sizes, state.round, codes, state.server_state)
 
     def check_memory(self, params: PyTree, clients: Clients, count: int, copies: int = 1) -> None:

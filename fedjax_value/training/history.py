@@ -11,7 +11,7 @@ from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.training.checkpoint import from_log, to_log
 from fedjax_value.training.fedavg import State
-from fedjax_value.valuation.ledger import Ledger
+from fedjax_value.training.valuation import Ledger
 
 
 @pytree

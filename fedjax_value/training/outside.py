@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.core import frozen, trees
+from fedjax_value.core import round, trees
 from fedjax_value.core.batching import cohort_slots
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.ids import Roster
+from fedjax_value.core.records import Roster
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.models.copies import check_copies
@@ -52,7 +52,7 @@ def stack_updates(
     for row, model in enumerate(models):
         stack.put(row, stack.change(load(model)), lambda size: len(models))
     like = jax.eval_shape(lambda base: jax.tree.map(trees.widen, base), stack.base)
-    return frozen.spelled_out(like, stack.sent(len(models)), (len(models),))
+    return round.spelled_out(like, stack.sent(len(models)), (len(models),))
 
 
 def gather_round(

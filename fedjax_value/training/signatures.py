@@ -20,13 +20,12 @@ import numpy as np
 import optax
 
 from fedjax_value.core import metrics, trees
-from fedjax_value.core.storage import signature
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.checkpoint import fingerprint
 from fedjax_value.training.fedavg import FedAvg
-from fedjax_value.training.policy import Policy
-from fedjax_value.valuation.protocol import Valuation, Value
+from fedjax_value.training.storage import signature
+from fedjax_value.training.valuation import Policy, Valuation, Value
 
 _ROWS, _STEPS = 4, 3
 _HOOKS = ("init", "select", "weigh", "update", "scores")

@@ -8,7 +8,7 @@ import pytest
 from flax import linen as nn
 
 import fedjax_value as fv
-from fedjax_value.accel import spectral
+from fedjax_value.accel import convolution
 from tests.toys import KEY, close, flat
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -80,7 +80,7 @@ def test_the_fourier_form_on_any_shape(size):
     x, kernel = normal(*size[:2], 2, 3), normal(*size[2:], 3, 4)
     layout = ("HWNC", "HWIO", "HWNC")
     expected = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout)
-    agree(jax.jit(spectral.correlate)(x, kernel), expected)
+    agree(jax.jit(convolution.correlate)(x, kernel), expected)
 
 
 @pytest.mark.parametrize("kept", [1, 0.05])

@@ -5,12 +5,12 @@ import sys
 import jax
 import pytest
 
-from fedjax_value.core import compiler
+from fedjax_value.core import execution
 from fedjax_value.core.checks import InputError
 
 OPTIMISED = """
 import jax, numpy as np
-from fedjax_value.core.compiler import _miscompiles
+from fedjax_value.core.execution import _miscompiles
 
 def deal(order, workers):
     turns = order.reshape(-1, workers)
@@ -28,7 +28,7 @@ print(right, _miscompiles())
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    probe = compiler._miscompiles
+    probe = execution._miscompiles
     probe.cache_clear()
     yield
     probe.cache_clear()
@@ -46,13 +46,13 @@ def test_with_xla_s_optimisations_a_strided_update_equals_numpy_s():
 
 def test_a_wrong_result_is_refused_every_time_even_under_jit(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    monkeypatch.setattr(compiler, "_reverse_odd_rows", lambda x: x.reshape(-1, 4))
-    for check in (jax.jit(lambda: compiler.check_compiler()), compiler.check_compiler):
+    monkeypatch.setattr(execution, "_reverse_odd_rows", lambda x: x.reshape(-1, 4))
+    for check in (jax.jit(lambda: execution.check_compiler()), execution.check_compiler):
         with pytest.raises(InputError, match=f"JAX {jax.__version__} miscompiles"):
             check()
 
 
 def test_an_accelerator_is_not_checked(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(compiler, "_miscompiles", pytest.fail)
-    compiler.check_compiler()
+    monkeypatch.setattr(execution, "_miscompiles", pytest.fail)
+    execution.check_compiler()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core import batching, devices
+from fedjax_value.core import batching, execution
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("room")]
@@ -88,11 +88,11 @@ def child(rank=None, folder=None):
     batching.batched_map(lambda x: jax.debug.callback(seen.append, x) or x, items).tolist()
     jax.effects_barrier()
     assert sorted(map(int, seen)) == [*range(20)]  # Shared out, and not done by every device.
-    assert [len(copy.devices()) for copy in devices._replicas.values()] == [8]
+    assert [len(copy.devices()) for copy in execution._replicas.values()] == [8]
     mesh = fv.Execution("vmap", mesh=jax.make_mesh((2, 4), ("a", "b")))
     close(jax.jit(lambda x: batching.batched_map(abs, x, mesh))(-np.arange(20.0)), np.arange(20), 0)
     values(clients, fv.Execution())
-    held = len(devices._replicas)
+    held = len(execution._replicas)
     found = values(clients, fv.Execution())
-    assert len(devices._replicas) <= held  # The copies of past rounds' updates are freed.
+    assert len(execution._replicas) <= held  # The copies of past rounds' updates are freed.
     return found

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core import reduced
+from fedjax_value.core import labels as reduced
 from fedjax_value.games import mixture
 from tests.toys import KEY, close
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.games.cache import Cache
+from fedjax_value.games.base import Cache
 from tests.toys import (
     VALIDATION,
     close,

@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.core import reduced
+from fedjax_value.core import labels
 from fedjax_value.games import mixture
 from tests.toys import VALIDATION, brute_shapley, close
 
@@ -108,7 +108,7 @@ def test_tokens_with_tied_weights_a_prefix_and_reduced_outputs(monkeypatch):
 
 @pytest.mark.parametrize("rivals", [0, 3])
 def test_leads_are_those_of_jax_with_ties_masks_and_padding(rivals, monkeypatch):
-    from fedjax_value.backends import torch as backend
+    from fedjax_value.models import torch as backend
 
     monkeypatch.setattr(backend, "_CPU_BLOCK", 50)
     rng, table = np.random.default_rng(0), nn.Embedding(120, 6)
@@ -116,9 +116,9 @@ def test_leads_are_those_of_jax_with_ties_masks_and_padding(rivals, monkeypatch)
     z[:, 5], z[:9, 1:], y[:3] = -np.inf, -np.inf, 0
     ids = np.arange(120).reshape(30, 4)
     found, top = backend.Network(table).leads({"weight": z}, ids, y, rivals)
-    close(found, reduced.leads(z[ids], y, top))
-    close(found, reduced.leads(z[ids], y, reduced.rivals(z[ids], y, rivals)))
-    close(reduced.accuracy(found, y), (z[ids].argmax(-1) == y)[y >= 0].mean())
+    close(found, labels.leads(z[ids], y, top))
+    close(found, labels.leads(z[ids], y, labels.rivals(z[ids], y, rivals)))
+    close(labels.accuracy(found, y), (z[ids].argmax(-1) == y)[y >= 0].mean())
 
 
 @pytest.mark.parametrize("memory", [None, 200_000])

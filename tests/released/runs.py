@@ -21,8 +21,8 @@ from flwr.supercore.task_identity import TaskIdentity
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.client_value.whole_run import archive
 from fedjax_value.flower import value_nodes
+from fedjax_value.training import archive
 from fedjax_value.training.checkpoint import Store
 
 COMMANDS = {

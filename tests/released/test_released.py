@@ -11,7 +11,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value import cli
-from fedjax_value.client_value.whole_run import archive
+from fedjax_value.training import archive
 from fedjax_value.training.fedavg import FedAvg
 from tests.released import runs
 from tests.toys import close

@@ -10,9 +10,9 @@ import optax
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core.storage import as_json, difference, signature
 from fedjax_value.training import signatures
 from fedjax_value.training.checkpoint import Store
+from fedjax_value.training.storage import as_json, difference, signature
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
 
 FED = fv.fedavg(linear, learning_rate=0.1, local_epochs=1)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedjax_value.training.shuffle import shuffled
+from fedjax_value.training.local import shuffled
 
 
 @jax.jit

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources.cifar import CIFAR_NAME, PICKLED_CIFAR_NAME, load_cifar
-from fedjax_value.data.sources.dataset import Dataset
-from fedjax_value.data.sources.files import reading
-from fedjax_value.data.sources.folders import has_class_folders, load_folders
-from fedjax_value.data.sources.idx import IDX_NAME, load_idx
-from fedjax_value.data.sources.npz import load_npz
+from fedjax_value.data.dataset import Dataset, reading
+from fedjax_value.data.sources.arrays import (
+    CIFAR_NAME,
+    IDX_NAME,
+    PICKLED_CIFAR_NAME,
+    load_cifar,
+    load_idx,
+    load_npz,
+)
 from fedjax_value.data.tables.reading import Reading, is_table
 
 # name[/config][:version]. A dot in a config comes before a digit, unlike a file extension's.
@@ -82,6 +85,8 @@ def _load_path(path: Path, name: str) -> Dataset:
         return load_idx(path, name)
     if any(map(CIFAR_NAME.fullmatch, files)):
         return load_cifar(folder, name)
+    from fedjax_value.data.sources.images import has_class_folders, load_folders  # slow to import
+
     if path.is_dir() and has_class_folders(path):
         return load_folders(path, name)
     if any(map(PICKLED_CIFAR_NAME.fullmatch, files)):

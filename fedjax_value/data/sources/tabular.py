@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_value.core.checks import InputError, ValuationWarning
-from fedjax_value.data.sources.dataset import HELD_OUT, Dataset, every_fifth
-from fedjax_value.data.sources.files import annotate
-from fedjax_value.data.tables import columns, encoder
+from fedjax_value.data.dataset import HELD_OUT, Dataset, annotate, every_fifth
+from fedjax_value.data.tables import columns
 from fedjax_value.data.tables.load import load_rows
 from fedjax_value.data.tables.reading import Reading
-from fedjax_value.data.tables.rows import Rows
+from fedjax_value.data.tables.rows import Rows, encoded
 
 # Many whole numbers are class numbers if they come at least so many times each, on average.
 _FEWEST_EACH = 5
@@ -30,7 +29,7 @@ def load_table(path: Path, name: str, label: str, client: str | None, reading: R
         name, tested = annotate(name, HELD_OUT), every_fifth(y)
     if tested.all() or not tested.any():
         raise InputError(f"{name} has too few rows for both training and testing")
-    x, origins = encoder.encoded(rows, np.flatnonzero(~tested)), rows.origins[~tested]
+    x, origins = encoded(rows, np.flatnonzero(~tested)), rows.origins[~tested]
     owners = origins["client"].to_numpy(str) if rows.clients else None
     if gone := ", ".join(map(repr, sorted(set(rows.clients) - set(origins["client"])))):
         message = f"{path}: no training row is left of the clients {gone}"

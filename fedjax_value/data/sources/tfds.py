@@ -18,9 +18,9 @@ from tensorflow_datasets.core.registered import DatasetNotFoundError
 from tensorflow_datasets.proto import tf_example_pb2
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources.dataset import Dataset
-from fedjax_value.data.sources.files import (
+from fedjax_value.data.dataset import (
     TEST_SPLITS,
+    Dataset,
     annotate,
     check_size,
     first_line,

@@ -10,8 +10,8 @@ import numpy as np
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources.files import check_size, reading
-from fedjax_value.data.sources.npz import read_arrays
+from fedjax_value.data.dataset import check_size, reading
+from fedjax_value.data.sources.arrays import read_arrays
 
 PYTORCH = (".pt", ".pth", ".bin", ".ckpt")
 SUFFIXES = (".npz", ".safetensors", *PYTORCH)

@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources.files import check_expansion
-from fedjax_value.data.tables import numerals
+from fedjax_value.data.dataset import check_expansion
+from fedjax_value.data.tables import table
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
@@ -101,7 +101,7 @@ def read(
         raise NoRowsError(f"{path} has no rows under its header")
 
     cells = (cell for _, row, _ in _rows(sample, separator) for cell in row)
-    marks = {reading.decimal} if reading.decimal else numerals.marks(cells)
+    marks = {reading.decimal} if reading.decimal else table.marks(cells)
     mark = next(iter(marks)) if len(marks) == 1 else None
     # With no mark, as no number has this one, each column is settled by its own cells.
     decimal = mark or ("." if separator == "," and not marks else "\x01")
@@ -191,7 +191,7 @@ def _above_numbers(head: list[str]) -> int:
     """The line of a single title above single numbers, whose commas are then decimal; or 0."""
     blanks = Reading().blanks
     filled = [(n, cell) for n, line in enumerate(head, 1) if (cell := line.strip().strip('"% '))]
-    numbers = [numerals.is_number(c) or c.casefold() in blanks for _, c in filled]
+    numbers = [table.is_number(c) or c.casefold() in blanks for _, c in filled]
     first = numbers.index(True) if any(numbers) else 0
     single = first and not set(filled[first - 1][1]) & set(SEPARATORS)
     return filled[first - 1][0] if single and 2 * sum(numbers) > len(filled) - first else 0

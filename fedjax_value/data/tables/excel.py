@@ -22,8 +22,8 @@ import openpyxl
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources import files
-from fedjax_value.data.tables import delimited, numerals
+from fedjax_value.data import dataset
+from fedjax_value.data.tables import delimited, table
 from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import Table, key_of
 
@@ -55,7 +55,7 @@ def read(
 ) -> Table:
     """The table of the one sheet that has the `required` columns."""
     # openpyxl warns of styles, and passes on whatever its XML parser raises.
-    with files.reading(path, Exception), warnings.catch_warnings(action="ignore"):
+    with dataset.reading(path, Exception), warnings.catch_warnings(action="ignore"):
         stale = _inspect(path, size_limit)
         book = openpyxl.load_workbook(path, read_only=True, keep_links=False)
         with contextlib.closing(book):
@@ -157,7 +157,7 @@ def _as_text(
     length = sum(len(c) for row in ordered for c in row.values() if isinstance(c, str))
     size_limit.spend(text=length, cells=len(rows) * len(used), other=32 * len(rows) * len(used))
     columns = [[row.get(column, "") for row in ordered] for column in used]
-    typed = [numerals.marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
+    typed = [table.marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
     usual, written = min(set().union(*typed), default="."), []
     for cells, marks in zip(columns, typed, strict=True):
         mark = decimal or min(marks, default=usual)

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources import files
+from fedjax_value.data import dataset
 from fedjax_value.data.tables import delimited
 from fedjax_value.data.tables.delimited import NoRowsError, SizeLimit
 from fedjax_value.data.tables.reading import Reading, parts_of
@@ -44,7 +44,7 @@ def read_table(
         return key_of(title) in wanted or as_text(title)
 
     def read(file: Path, required: Sequence[str]) -> Table:
-        with files.reading(file, csv.Error):
+        with dataset.reading(file, csv.Error):
             if file.suffix.lower() in (".xlsx", ".xlsm"):
                 from fedjax_value.data.tables import excel  # Slow to import.
 
@@ -53,7 +53,7 @@ def read_table(
                 return _parquet(file, required, verbatim, reading, size_limit, index)
             return _text(file, required, verbatim, reading, size_limit)
 
-    with files.reading(path):
+    with dataset.reading(path):
         parts = parts_of(path) or [path]
         size_limit = SizeLimit(path, sum(part.stat().st_size for part in parts))
     if parts == [path]:
@@ -139,7 +139,7 @@ def _text(
     if packed := path.suffix.lower() == ".gz":
         with path.open("rb") as raw, gzip.open(raw) as stream:
             while block := stream.read(2**20):
-                files.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
+                dataset.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
                 rows = max(map(block.count, b"\r\n"))
                 cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
                 # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
@@ -165,7 +165,7 @@ def _parquet(
     import pyarrow as pa
     import pyarrow.parquet
 
-    with files.reading(path, pa.ArrowException, KeyError):
+    with dataset.reading(path, pa.ArrowException, KeyError):
         about = pyarrow.parquet.read_metadata(path)
         schema = about.schema.to_arrow_schema()
         # Only the schema that the writer stored knows of categories that are numbers.

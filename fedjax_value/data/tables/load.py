@@ -11,10 +11,9 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.sources.files import TEST_SPLITS
+from fedjax_value.data.dataset import TEST_SPLITS
 from fedjax_value.data.tables import columns as roles
-from fedjax_value.data.tables import serials
-from fedjax_value.data.tables.columns import Column
+from fedjax_value.data.tables.columns import Column, check, counters
 from fedjax_value.data.tables.files import read_frame, read_table
 from fedjax_value.data.tables.reading import SUFFIXES, Reading, is_table
 from fedjax_value.data.tables.rows import NO_LABEL, Rows
@@ -129,12 +128,12 @@ def load_rows(
     if by_file and not client:
         _check_client_columns(training, columns)
     x, categories, columns = _features(stack, columns)
-    serials.check(training, columns, x, categories, labels, owners, labelled)
+    check(training, columns, x, categories, labels, owners, labelled)
 
     notes += dict.fromkeys(note for table in stack.tables for note in table.notes)
     notes += ["A missing number is filled with its column's median"] * bool(np.isnan(x).any())
     titles = [column.title for column in columns.values() if column.role == roles.NUMBER]
-    for place in serials.counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
+    for place in counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
         notes.append(f"{titles[place]} is a feature, but counts up: if it is an id, --ignore it")
     ids = next((key for key, column in columns.items() if column.role == roles.ID), "")
     origins = {

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables import columns, numerals
+from fedjax_value.data.tables import columns
 from fedjax_value.data.tables.files import read_table
 from fedjax_value.data.tables.matching import Matching
 from fedjax_value.data.tables.reading import Reading
-from fedjax_value.data.tables.table import Stack, Table, key_of, plain
+from fedjax_value.data.tables.table import Stack, Table, is_number, key_of, plain
 
 KINDS = ("auto", "probabilities", "percent", "logits")
 # What tools put before a class's name, as in prob_yes, p1, .pred_yes and P(yes).
@@ -153,11 +153,11 @@ class ValidationLabels:
                     bare = plain(matched[0]) in known
                     names += titles if bare else [_PREFIX.sub("", title) for title in titles]
         strange = [cell for cell in predicted if plain(cell) not in known]
-        numbered = all(map(numerals.is_number, known))
+        numbered = all(map(is_number, known))
         if (
             2 * sum(predicted[cell] for cell in strange) < predicted.total()
             and all(cell.casefold() not in self.reading.blanks for cell in strange)
-            and all(plain(c).isdigit() if numbered else not numerals.is_number(c) for c in strange)
+            and all(plain(c).isdigit() if numbered else not is_number(c) for c in strange)
             and (len(strange) <= columns.MOST_NUMBERED_CLASSES or len(known) > 2)
         ):
             names += strange

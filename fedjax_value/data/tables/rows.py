@@ -1,4 +1,4 @@
-"""A consortium's labelled rows: whose each is, where it came from, and which were left out."""
+"""A consortium's labelled rows, their folds, and a model's inputs from them."""
 
 import dataclasses
 import functools
@@ -9,14 +9,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_value.data.sources.dataset import Dataset
+from fedjax_value.core.checks import InputError
+from fedjax_value.data.dataset import Dataset
 from fedjax_value.data.tables import duplicates
-from fedjax_value.data.tables.columns import Column
+from fedjax_value.data.tables.columns import MOST_LEVELS, NUMBER, Column
 from fedjax_value.data.tables.reading import Reading
 
 ORIGINS = ["file", "line", "id", "client"]
 """The columns that say which row of the user's is meant."""
 NO_LABEL = "has no label"
+_BLOCK = 32
+FOLDS = 5
+# From so many rows, a fifth is enough to score on. More than the most would only cost time.
+FEWEST_UNFOLDED, _MOST_HELD = 5000, 10_000
+# A regression's rows are dealt evenly from so many ranges of the target.
+_RANGES = 5
+# A person's rows stay together, in a client that has at least so many ids.
+_FEWEST_GROUPS = 2 * FOLDS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,3 +158,108 @@ class Rows:
                 f"{rows} {why}{f': {whose}' * bool(self.clients)}{', …' * (len(counts) > 10)}"
             )
         return found
+
+
+def encoded(rows: Rows, training: np.ndarray) -> np.ndarray:
+    """Every row's inputs in float32, with all that is learnt taken from the `training` rows.
+
+    Numbers are standardised. A missing one is the median, and a further column marks it.
+    Categories are one-hot. Images stay as they are.
+    """
+    if rows.x.ndim > 2:
+        return rows.x
+    x, more = rows.x, []
+    if (gappy := np.isnan(x).any(0)).any():
+        from sklearn.impute import SimpleImputer  # Slow to import.
+
+        x, gaps = x.copy(), x[:, gappy]
+        imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+        x[:, gappy] = imputer.fit(gaps[training]).transform(gaps)
+        more.append(np.isnan(gaps))
+    if rows.categories.size:
+        from sklearn.preprocessing import OneHotEncoder
+
+        options: Any = {"handle_unknown": "infrequent_if_exist", "dtype": np.float32}
+        encoder = OneHotEncoder(max_categories=MOST_LEVELS, sparse_output=False, **options)
+        more.append(encoder.fit(rows.categories[training]).transform(rows.categories))
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = _narrowed(x, training)
+        # A block at a time, as the arithmetic is in float64.
+        for block in np.array_split(x, max(x.shape[1] // _BLOCK, 1), axis=1):
+            seen = block[training]
+            mean, spread = seen.mean(0, float), seen.std(0, float)
+            block[:] = (block - mean) / np.where(spread > 0, spread, 1)
+    for place in np.flatnonzero(~np.isfinite(x).all(0))[:1]:
+        titles = [column.title for column in rows.columns if column.role == NUMBER]
+        which = f"the column {titles[place]}" if titles else f"feature {place}"
+        raise InputError(f"{rows.name}: {which} has a number too large to standardise")
+    return np.hstack([x, *more], dtype=np.float32) if more else x
+
+
+def _narrowed(x: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """In float32. A column whose numbers that would merge, as times do, is first moved to 0."""
+    narrow = x.astype(np.float32)
+    low, high = x.min(0), x.max(0)
+    reach = np.maximum(np.abs(low), np.abs(high))
+    for place in np.flatnonzero((reach > 2**24) | ((high - low) * 2**10 < reach)):
+        if len(np.unique(narrow[:, place])) < len(np.unique(x[:, place])):
+            narrow[:, place] = x[:, place] - np.median(x[training, place])
+    return narrow
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fold:
+    """The rows that one model is trained on, and those that it is scored on, by number."""
+
+    training: np.ndarray
+    validation: np.ndarray
+
+
+def is_small(rows: Rows) -> bool:
+    """Whether `split` cross-validates."""
+    return not rows.held.any() and len(rows.held) < FEWEST_UNFOLDED
+
+
+def split(rows: Rows, seed: int, repeat: int = 0) -> tuple[list[Fold], str]:
+    """The folds, and what they are in words. Every `repeat` scores the same rows."""
+    if rows.held.any():
+        return [_fold(rows.held)], "They were set aside beforehand"
+    if is_small(rows):
+        how = f"They are all the clients' rows, each predicted without its part in {FOLDS}-fold"
+        return cross_validation(rows, seed, repeat), f"{how} cross-validation"
+    parts = _stratified_parts(
+        rows, max(FOLDS, -(-len(rows.held) // _MOST_HELD)), np.random.default_rng(seed)
+    )
+    alone = np.bincount(rows.owners)[rows.owners] == 1
+    how = "They were drawn from every client in proportion, and not trained on"
+    return [_fold((parts == 0) & ~alone)], how
+
+
+def cross_validation(rows: Rows, seed: int, repeat: int = 0) -> list[Fold]:
+    """Folds that between them score every row once."""
+    parts = _stratified_parts(rows, FOLDS, np.random.default_rng([seed, repeat]))
+    return [_fold(parts == part) for part in np.unique(parts)]
+
+
+def _fold(scored: np.ndarray) -> Fold:
+    return Fold(np.flatnonzero(~scored), np.flatnonzero(scored))
+
+
+def _stratified_parts(rows: Rows, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Each row's part. A client's classes are dealt evenly, and part 0 has some of each client."""
+    strata = rows.y
+    if rows.regression:
+        strata = np.searchsorted(np.quantile(rows.y, np.arange(1, _RANGES) / _RANGES), rows.y)
+    parts, settled = np.zeros(len(strata), int), np.full(rows.groups.max() + 1, -1)
+    for client in range(len(rows.clients)):
+        own = np.flatnonzero(rows.owners == client)
+        groups = pd.factorize(rows.groups[own])[0]
+        grouped = groups.max(initial=0) + 1 >= _FEWEST_GROUPS
+        groups = groups if grouped else np.arange(len(own))
+        firsts = own[np.unique(groups, return_index=True)[1]]
+        places = np.lexsort((rng.random(len(firsts)), strata[firsts])).argsort()
+        parts[own] = ((places - rng.integers(max(len(firsts), 1))) % count)[groups]
+        if grouped:  # A person who is at an earlier client too is in the same part here.
+            earlier = settled[rows.groups[own]]
+            settled[rows.groups[own]] = parts[own] = np.where(earlier < 0, parts[own], earlier)
+    return parts

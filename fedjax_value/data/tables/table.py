@@ -1,8 +1,10 @@
-"""A table's cells, which know the file and the line that they came from."""
+"""A table's cells, which know the line that they came from, and numbers as people write them."""
 
 import collections
 import dataclasses
 import functools
+import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -12,14 +14,68 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables import numerals
 from fedjax_value.data.tables.reading import Reading
 
+EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+"""Such as 1,234: a fraction in some countries, and over a thousand in others."""
+DASHES = frozenset([".", "-", "--", "–", "—"])
+"""In a column of numbers, these stand for no value."""
+
+_GROUPING = {".": ",'’ \u00a0\u202f", ",": ".'’ \u00a0\u202f"}
+_FORMS = {
+    mark: re.compile(
+        rf"[+−-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{gaps}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
+    for mark, gaps in _GROUPING.items()
+}
+_PLAIN = {
+    mark: str.maketrans({"−": "-", mark: "."} | dict.fromkeys(gaps))
+    for mark, gaps in _GROUPING.items()
+}
+_UNITS = "%$€£¥"
+_MOST_CONSULTED = 2000
+_NARROW = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}
+_DEBIT = re.compile(r"\(({0})\)|({0})-".format(r"[\d.,]+(?:\.\d\d?|,\d\d)"))
 UNNAMED = "unnamed column "
 """With its number, the title of a column that has none."""
 _CONTROL = re.compile(r"[\x00-\x08\n-\x1f]")
 _TRUTHS = {"true": "1", "false": "0"}
 _LONGEST_NAME = 200
+
+
+def read(cells: Sequence[str], mark: str) -> np.ndarray:
+    """The cells' numbers, with NaN for one that is none. A unit that they all have is dropped."""
+    if shared := unit(cells):
+        cells = [cell.replace(shared, "", 1).strip() for cell in cells]
+    form, plain = _FORMS[mark], _PLAIN[mark]
+    usual = (cell if form.fullmatch(cell) else _usual(cell) for cell in cells)
+    return np.array([float(c.translate(plain)) if form.fullmatch(c) else math.nan for c in usual])
+
+
+def is_number(cell: str) -> bool:
+    """Whether it is one under either mark, with any unit."""
+    return any(form.fullmatch(_usual(cell.strip(_UNITS + " \u00a0"))) for form in _FORMS.values())
+
+
+def unit(cells: Sequence[str] | np.ndarray) -> str:
+    """The sign, such as % or $, that every cell has; or ""."""
+    return next((sign for sign in _UNITS if all(sign in cell for cell in cells)), "")
+
+
+def marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that some cell proves: 21,5 proves a comma, and 1.200 proves nothing."""
+    marked = (cell.strip() for cell in cells if "." in cell or "," in cell)
+    fits = (
+        [mark for mark, form in _FORMS.items() if form.fullmatch(cell)]
+        for cell in itertools.islice(marked, _MOST_CONSULTED)
+    )
+    return {found[0] for found in fits if len(found) == 1}
+
+
+def _usual(cell: str) -> str:
+    """Without full-width digits, and with a sign in front for an accountant's (1.50) or 1.50-."""
+    debit = _DEBIT.fullmatch(cell := cell.translate(_NARROW))
+    return f"-{debit[1] or debit[2]}" if debit else cell
 
 
 def composed(text: str) -> str:
@@ -109,9 +165,7 @@ class Table:
         if values.dtype == object:
             values = self._parsed(column, advice)
         elif self.reading.missing:
-            values = np.where(
-                np.isin(values, numerals.read(self.reading.missing, ".")), np.nan, values
-            )
+            values = np.where(np.isin(values, read(self.reading.missing, ".")), np.nan, values)
         for row in np.isinf(values).nonzero()[0][:1]:
             raise self.refuse(column, row, f"is not a finite number{advice}")
         return values
@@ -119,7 +173,7 @@ class Table:
     def counts(self, column: str) -> np.ndarray:
         """A column of whole numbers from 0 up."""
         for row, cell in enumerate(self.text(column)):
-            if numerals.EITHER.fullmatch(cell):
+            if EITHER.fullmatch(cell):
                 raise self.refuse(column, row, "is ambiguous: write it in digits alone")
         values = self.numbers(column)
         for row in np.flatnonzero((values < 0) | (values % 1 != 0) | (values > 2**53))[:1]:
@@ -131,7 +185,7 @@ class Table:
         if (cells := self.columns[column]).dtype != object:
             return int(np.count_nonzero(cells == cells)), 0
         codes, cells = pd.factorize(self.text(column))
-        filled, numbers = self._filled(cells), np.array([*map(numerals.is_number, cells)])
+        filled, numbers = self._filled(cells), np.array([*map(is_number, cells)])
         return int((filled & numbers)[codes].sum()), int((filled & ~numbers)[codes].sum())
 
     def unit(self, column: str) -> str:
@@ -139,10 +193,10 @@ class Table:
         if self.columns[column].dtype != object:
             return ""
         cells = pd.unique(self.text(column))
-        return numerals.unit(cells[self._filled(cells)])
+        return unit(cells[self._filled(cells)])
 
     def _filled(self, cells: np.ndarray) -> np.ndarray:
-        blanks = self.reading.blanks | numerals.DASHES
+        blanks = self.reading.blanks | DASHES
         return np.array([cell.casefold() not in blanks for cell in cells])
 
     def _readings(self, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -151,7 +205,7 @@ class Table:
         filled, readings = self._filled(cells), {}
         for mark in self.reading.decimal or (",." if self.mark == "," else ".,"):
             readings[mark] = np.full(len(cells), np.nan)
-            readings[mark][filled] = numerals.read(cells[filled].tolist(), mark)
+            readings[mark][filled] = read(cells[filled].tolist(), mark)
         return filled[codes], {mark: values[codes] for mark, values in readings.items()}
 
     def _parsed(self, column: str, advice: str) -> np.ndarray:

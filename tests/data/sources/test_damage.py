@@ -14,13 +14,13 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save
 
-from fedjax_value.commands.round_files import validation
+from fedjax_value.cli.inputs import validation
 from fedjax_value.core.checks import InputError
-from fedjax_value.core.storage import read_json
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.weights import load_weights
 from fedjax_value.data.tables.files import read_table
-from fedjax_value.results import tables
+from fedjax_value.reports import tables
+from fedjax_value.training.storage import read_json
 
 X = np.random.default_rng(0).integers(0, 256, (10, 4, 5), dtype=np.uint8)
 Y = np.arange(10, dtype=np.uint8) % 2

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedjax_value.data.sources import files, load_dataset
+from fedjax_value.data import dataset
+from fedjax_value.data.sources import load_dataset
 
 
 def save(file, colour, mode="L", size=(5, 6)):
@@ -88,7 +89,7 @@ def test_deep_pixels_are_not_clipped(pets, refusal):
 
 
 def test_the_size_limit(pets, refusal, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 4 * 6 * 5 - 1)
+    monkeypatch.setattr(dataset, "MAX_BYTES", 4 * 6 * 5 - 1)
     assert "over the limit" in refusal(pets)
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_value as fv
-from fedjax_value.data.tables import delimited, numerals
+from fedjax_value.data.tables import delimited, table
 from fedjax_value.data.tables.files import read_table
 from fedjax_value.data.tables.load import load_rows, read_sizes
 from fedjax_value.data.tables.reading import Reading
@@ -128,7 +128,7 @@ def test_what_is_ambiguous_is_refused_with_its_line(content, message, tmp_path):
 @given(st.integers(-(10**12), 10**12), st.sampled_from([".,", ",.", ", ", ".'"]))
 def test_any_grouping_gives_the_number(cents, marks):
     cell = f"{cents / 100:,.2f}".translate(str.maketrans(".,", marks))
-    assert numerals.read([cell], marks[0]) == cents / 100 and numerals.marks([cell]) == {marks[0]}
+    assert table.read([cell], marks[0]) == cents / 100 and table.marks([cell]) == {marks[0]}
 
 
 def test_lines_count_titles_gaps_repeated_headers_and_breaks_in_cells(tmp_path):

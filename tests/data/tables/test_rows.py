@@ -6,10 +6,10 @@ import pytest
 from sklearn import datasets
 
 import fedjax_value as fv
-from fedjax_value.data.tables import duplicates, folds
-from fedjax_value.data.tables.encoder import encoded
+from fedjax_value.data.tables import duplicates
 from fedjax_value.data.tables.load import load_rows
 from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables.rows import encoded, split
 
 COUNT = 120
 
@@ -232,7 +232,7 @@ def test_a_data_set_with_clients_loses_its_copies_too_unless_asked(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_folds_score_every_row_once_and_keep_a_patient_s_rows_together(seed, load):
     rows = load(frame(300, seed, id=1 + np.arange(300) // 6))
-    parts, _ = folds.split(rows, seed)
+    parts, _ = split(rows, seed)
     assert sorted(np.concatenate([fold.validation for fold in parts])) == [*range(300)]
     patients = (rows.origins["client"] + rows.origins["id"]).to_numpy()
     for fold in parts:
@@ -244,7 +244,7 @@ def test_a_patient_is_in_one_fold_beside_a_finer_id_and_at_two_clients(load):
     patients = np.array([f"P{n}" for n in np.arange(300) // 6])
     rows = load(frame(300, visit_id=range(300), patient_id=patients))
     assert rows.origins["id"][7] == "7"
-    for fold in folds.split(rows, 0)[0]:
+    for fold in split(rows, 0)[0]:
         assert not set(patients[fold.training]) & set(patients[fold.validation])
 
 
@@ -252,7 +252,7 @@ def test_a_large_table_holds_out_a_fifth_of_every_client_and_class(load):
     table = frame(6000, client=["A"] * 5990 + ["B"] * 7 + ["C"] * 2 + ["D"])
     rows = load(table)
     for seed in range(5):
-        (fold,), _ = folds.split(rows, seed)
+        (fold,), _ = split(rows, seed)
         counts = np.bincount(rows.owners[fold.validation], minlength=4)
         assert counts[0] == 1198 and counts[1] in (1, 2) and counts[2:].tolist() == [1, 0]
         assert abs(rows.y[fold.validation].sum() - rows.y.sum() / 5) < 4

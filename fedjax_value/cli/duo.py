@@ -1,0 +1,274 @@
+"""DuoShapley's experiment: honest and noisy users train together, and each is valued."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import pandas as pd
+import tyro
+
+from fedjax_value.cli import console, programs, retraining
+from fedjax_value.cli import federation as protocol
+from fedjax_value.cli.federation import Federation, natural_users
+from fedjax_value.cli.options import (
+    Budget,
+    Options,
+    Resuming,
+    Scoring,
+    Settings,
+    check_beta,
+    check_counts,
+    check_methods,
+    check_seed,
+    names,
+    together,
+    with_preset,
+)
+from fedjax_value.clients.duo import with_alpha
+from fedjax_value.clients.tables.learners import MODELS
+from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.core.metrics import METRICS
+from fedjax_value.reports import client_files, folder, plots, scores, tables
+from fedjax_value.reports.values import ClientValues
+from fedjax_value.training.checkpoint import Checkpoint
+from fedjax_value.training.history import Report, Run, closed
+from fedjax_value.training.loop import simulate
+from fedjax_value.training.methods import METHODS, answering
+from fedjax_value.training.valuation import Ledger
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {"model": "mlp", "gamma": 0.5, "tau": 0.3},
+    "paper": {"model": "cnn", "gamma": 0.1, "tau": 0.3, "data": "fashion_mnist"},
+}
+
+_METHOD_HELP = (
+    "One or more methods; the first fills values.csv. For what each user's data was worth: "
+    "whole-run, or retrain for every coalition. For what each update did: "
+    f"{', '.join(answering('update', 'updates'))}."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Duo(Budget, Scoring, retraining.Retraining, protocol.Training, Settings, Resuming, Options):
+    """Train honest and noisy users together, value each in every round, and show who helped."""
+
+    users: int | None = None
+    """Honest users, who share the training data: 50, or the data set's own clients."""
+    noisy_users: int | None = None
+    """Further users, who send Gaussian noise. The default is half as many as --users, and none
+    beside a data set's own clients."""
+    rounds: int = 200
+    """Rounds of federated averaging."""
+    model: str | None = None
+    """mlp (quick), cnn (paper), narrow-mlp or small-cnn."""
+    gamma: float | None = None
+    """The Dirichlet concentration of the split: 0.5 (quick), 0.1 (paper). Lower is more skewed."""
+    tau: float | None = None
+    """duo: the cosine at which an update counts as fully aligned. Both presets set 0.3, as the
+    paper does for 50 users. Everywhere else the default is 1."""
+    sigma: float = 0.1
+    """The standard deviation of a noisy user's update."""
+    method: Annotated[tuple[str, ...], tyro.conf.arg(help=_METHOD_HELP)] = ("duo",)
+    validation_rows: int | None = None
+    """The validation set's size, in place of --validation-share."""
+    beta: float = 0.8
+    """The weight of the past in the moving average."""
+    seed: int = 0
+    """Fixes the split, the first model, the batches and the noise."""
+
+
+@programs.kept()
+def main(given: Duo) -> None:
+    """Run the experiment and write its folder."""
+    options = _checked(given)
+    folder.check_out(options)
+    dataset = options.dataset()
+    natural = natural_users(dataset, options.users)
+    options = _counted(options, natural)
+    unset = ["retrain_from_start", *options.unset_budget(options.method[0])]
+    options = folder.as_started("duo", options, dataset, unset)
+    flags = "users", "noisy_users", "gamma", "sigma", "seed"
+    setting = {name: getattr(options, name) for name in flags}
+    setting |= _scoring(options, len(dataset.y_test))
+    with console.busy("splitting the data, and compiling"):
+        users = protocol.gather_users(dataset, options.model, natural=bool(natural), **setting)
+    split = "the data's own split" if natural else f"gamma {options.gamma:g}"
+    console.say(users.federation.describe())
+    console.say(
+        f"{options.users} {'own' if natural else 'honest'} and {options.noisy_users} noisy users, "
+        f"model {options.model}, {split}, sigma {options.sigma:g}, seed {options.seed}"
+    )
+    if "duo" in options.method and given.tau is None and options.alpha is None:
+        console.say(f"The {options.preset} preset sets Duo's tau to {options.tau:g}")
+    # Nobody knows whether a real client is honest.
+    noisy = [1 if flag else None if natural else 0 for flag in users.noisy]
+    with folder.resumable("duo", options, dataset) as (out, figures, checkpoint):
+        run, seconds = _train(options, users, checkpoint)
+        run, result = retraining.add_values(options, users, run, seconds, checkpoint)
+        values = _write_values(options, run, result, users.sizes, noisy, out)
+        _draw_partition(options, users.federation, bool(natural), out)
+        figures |= _report(options, users.federation, run, values[options.method[0]], out)
+        about = users.federation.about(run.params)
+        if result and options.method[0] == "whole-run":
+            about = dataclasses.replace(result.about, class_names=about.class_names)
+            retraining.report(result, out)
+        about.write(out)
+        first = run.ledgers[options.method[0]]
+        options.pay(options.method[0], first.ids, first.total, out)
+        if len(values) > 1:
+            _compare(run, values, seconds, dataset.name, out)
+
+
+def _checked(given: Duo) -> Any:
+    """The flags with the preset filled in, and checked as far as can be without the data."""
+    spelled = dataclasses.replace(given, method=names(given.method), metric=given.metric.lower())
+    options = with_preset(spelled, PRESETS)
+    check_counts(options, "users", "rounds", "validation_rows")
+    options.scoring()
+    if options.validation_rows and options.validation_share:
+        raise InputError("give --validation-rows or --validation-share, not both")
+    options.check_retraining(1)
+    options.check_training()
+    check_count("--noisy-users", options.noisy_users or 0, 0)
+    check_choice("--model", options.model, MODELS)
+    check_range("--gamma", options.gamma, 0, open_low=True)
+    check_range("--sigma", options.sigma, 0)
+    check_beta(options.beta)
+    check_seed(options.seed)
+    check_methods(options.method, options, 1)
+    options.check_budget(options.method[0], "; put whole-run first in --method")
+    return options
+
+
+def _counted(options: Duo, natural: int | None) -> Any:
+    """The flags with the numbers of users settled. `natural` counts the data's own clients."""
+    users = natural or options.users or 50
+    noisy = (0 if natural else users // 2) if options.noisy_users is None else options.noisy_users
+    check_methods(options.method, options, users + noisy)
+    if "whole-run" in options.method:
+        options.check_retraining(users + noisy)
+    return dataclasses.replace(options, users=users, noisy_users=noisy)
+
+
+def _scoring(options: Duo, held_out: int) -> dict[str, Any]:
+    """How models are scored. The validation set is drawn from the `held_out` test samples."""
+    if (rows := options.validation_rows) is None:
+        return options.scoring()
+    if rows >= held_out:
+        raise InputError(
+            f"--validation-rows {rows} leaves none of the {held_out} test samples for testing"
+        )
+    return options.scoring() | {"validation_share": (rows + 0.5) / held_out}
+
+
+def _train(
+    options: Duo, users: protocol.Users, checkpoint: Checkpoint
+) -> tuple[Run, dict[str, float]]:
+    federation = users.federation
+    start = options.fedavg(federation), federation.params, federation.clients
+    common: dict[str, Any] = {"rounds": options.rounds, "corrupt": users.corrupt}
+    value = together(options.method, options, federation.game)
+    if answering("data").keys() & options.method:  # Those are resumed from the ended run.
+        checkpoint = dataclasses.replace(checkpoint, at_end=True)
+    common["checkpoint"], steps = checkpoint, (options.rounds, checkpoint.step)
+
+    with console.brief_warnings(), console.progress_bar("round", *steps) as advance:
+
+        def on_round(report: Report) -> dict[str, float]:
+            found = federation.test_scores(report.state.params)
+            advance(f"test accuracy {found['test_accuracy']:.3f}")
+            return found
+
+        run = simulate(
+            *start, federation.key, value=value, on_round=on_round, beta=options.beta, **common
+        )
+    at_end, seconds = run.result
+    return closed(run, at_end), seconds
+
+
+def _write_values(
+    options: Duo, run: Run, result: ClientValues | None, samples: Any, noisy: Any, out: Path
+) -> dict[str, pd.DataFrame]:
+    """Write each method's values and history. Those of all but the first carry its name."""
+    found = {}
+    for method in options.method:
+        ledger, suffix = run.ledgers[method], f"_{method}" if found else ""
+        if METHODS[method].question != "update":  # One value is its own moving average.
+            ledger = dataclasses.replace(ledger, average=ledger.total)
+        found[method] = tables.values(ledger, samples, noisy)
+        if result and method == "whole-run":
+            found[method] = client_files.values(result, noisy)
+        tables.write(found[method], out / f"values{suffix}.csv")
+        tables.write(tables.history(run.history, method, ledger.ids), out / f"history{suffix}.csv")
+    return found
+
+
+def _draw_partition(options: Any, f: Federation, natural: bool, out: Path) -> None:
+    title = f"The honest users' data, split by Dir({options.gamma:g})"
+    title = f"{'The data of each client' if natural else title}\n{f.dataset.name}"
+    counts, ids = f.class_counts()[: options.users], f.clients.ids[: options.users]
+    path = out / "partition.png"
+    plots.partition(counts, f.dataset.class_names, path, title, ids if natural else None)
+
+
+def _report(
+    options: Duo, federation: Federation, run: Run, values: pd.DataFrame, out: Path
+) -> dict[str, float]:
+    """Write the rounds and the plots, print the summary, and return its figures."""
+    method, data, noisy = options.method[0], federation.dataset, values["noisy"].isin([1])
+    rounds = tables.rounds(run.history, method)
+    tables.write(rounds, out / "rounds.csv")
+    if method == "whole-run":
+        title = f"What each user's data was worth, with 95% intervals\n{data.name}"
+        plots.intervals(values, out / "values.png", title, METRICS[options.metric].title)
+    else:
+        plots.values(values, out / "values.png", f"Who helped, by {method}\n{data.name}")
+    plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", data.name)
+    for column in {"alpha", "duo_alpha"} & set(rounds):
+        title = "DuoShapley's weight on Solo; the rest is on leave-one-out"
+        plots.by_round(rounds, column, "α", out / "alpha.png", title)
+
+    console.show_best_and_worst(values, f"Best and worst users, by {method}")
+    if method == "duo" and (values["value"] < 0).all():
+        console.say(
+            "Duo's values can all be negative: one user's model is often worse than the shared one."
+        )
+    results = console.show_test_scores(run.history[-1].notes)
+    if noisy.any():
+        results["auc"] = scores.auc(values["value"], noisy)
+        by = " (by the moving average)" if METHODS[method].question == "update" else ""
+        console.say(f"AUC of honest against noisy users: {results['auc']:.3f}{by}")
+    if noisy.any() and method == "duo":
+        for part, alpha in {"solo": 1.0, "loo": 0.0}.items():
+            parts = ((with_alpha(e.estimates[method], alpha), e.cohort) for e in run.history)
+            ledger = Ledger.start(run.ledger.roster, beta=options.beta).record_all(parts)
+            results[f"auc_{part}"] = auc = scores.auc(ledger.average, noisy)
+            console.say(f"  by its {part} part alone: {auc:.3f}")
+    return results
+
+
+def _compare(
+    run: Run, values: dict[str, pd.DataFrame], seconds: dict[str, float], data: str, out: Path
+) -> None:
+    """Set the methods side by side, on their totals over the run."""
+    totals = pd.DataFrame({method: table["total"] for method, table in values.items()})
+    first = next(iter(values))
+    noisy = values[first]["noisy"].isin([1])
+    summary = pd.DataFrame(
+        {
+            "method": method,
+            "evaluations": sum(
+                int(entry.estimates[method].evaluations)
+                for entry in run.history
+                if method in entry.estimates
+            ),
+            "seconds": seconds[method],
+            "spearman": scores.spearman(totals[method], totals[first]),
+            "auc": scores.auc(table["value"], noisy),
+        }
+        for method, table in values.items()
+    )
+    tables.write(summary, out / "comparison.csv")
+    title = f"Each user's total over the run, by method\n{data}"
+    plots.comparison(totals, noisy, out / "comparison.png", title)
+    console.show_table(summary, f"Methods (spearman: totals against {first}'s)")

@@ -1,0 +1,191 @@
+"""Ripple Shapley's experiment: one training run on partly wrong labels values every sample."""
+
+import dataclasses
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedjax_value.cli import console, flipped, programs
+from fedjax_value.cli.federation import Federation, natural_users
+from fedjax_value.cli.options import Budget, Resuming, Scoring, with_preset
+from fedjax_value.core.checks import InputError, ValuationWarning, check_choice
+from fedjax_value.core.round import Estimate
+from fedjax_value.data.tables.rows import FEWEST_UNFOLDED
+from fedjax_value.reports import folder, plots, scores, tables
+from fedjax_value.samples.accounts import DIVERGED, SampleValues
+from fedjax_value.samples.ripple import VARIANTS, ripple_shapley
+from fedjax_value.training.checkpoint import Checkpoint
+from fedjax_value.training.fedavg import FedAvg
+from fedjax_value.training.history import Report
+from fedjax_value.training.valuation import Ledger
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ripple(Budget, Scoring, Resuming, flipped.Flipped):
+    """Train on partly flipped labels, find those, and show which samples helped and which hurt."""
+
+    flip: float | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """The share of the training labels that are changed to a random other class: 0.1, or none if
+    the data set has its own clients."""
+    variant: str = "corrected"
+    """corrected (the paper's subspace and chain), sweep (nearest to retraining) or published."""
+    validation: str = "shared"
+    """For published: shared, or local for validation rows in each client's own mix of labels."""
+
+
+@programs.kept()
+def main(given: Ripple) -> None:
+    """Run the experiment and write its folder."""
+    options = with_preset(given, flipped.PRESETS)
+    check_choice("--variant", options.variant, VARIANTS)
+    check_choice("--validation", options.validation, ("shared", "local"))
+    if options.validation == "local" and options.variant != "published":
+        raise InputError("--validation local is for --variant published")
+    scoring = options.scoring()
+    options.check_budget("ripple", "; use fedjax-value duo --method whole-run")
+    options = dataclasses.replace(
+        options, flip=flipped.Flipped.flip if given.flip is None else given.flip
+    )
+    dataset = flipped.load(options)
+    if given.partition in (None, "natural") and (users := natural_users(dataset, given.users)):
+        options = dataclasses.replace(options, users=users, partition="natural")
+    if given.flip is None and dataset.owners is not None:
+        options = dataclasses.replace(options, flip=0.0)
+    unset = ["flip"] * (given.flip is None) + options.unset_budget("ripple")
+    options = folder.as_started("ripple", options, dataset, unset)
+    fed, federation, corrupted = flipped.build(options, dataset, options.seed, **scoring)
+    console.say(federation.describe())
+    if (options.validation_rows or 0) > (rows := len(federation.validation[1])):
+        console.say(
+            f"warning: there are only {rows} validation rows; raise --validation-share", error=True
+        )
+    console.say(
+        f"{options.users} clients, {corrupted.sum():,} flipped labels, model {options.model}, "
+        f"variant {options.variant}, seed {options.seed}"
+    )
+    with folder.resumable("ripple", options, dataset) as (out, figures, checkpoint):
+        start = fed.local.objective, federation.params, federation.clients
+        watcher = flipped.Watcher(*start, options.rounds or 1, Path(checkpoint.path))
+        found = _train(options, fed, federation, checkpoint, watcher)
+        _report_clients(options, federation, found, out)
+        figures |= console.show_test_scores(found.history[-1].notes)
+        samples = _report_samples(options, federation, found, corrupted, out)
+        doubts, agreement = (DIVERGED,) * found.diverged, _agreement(options, federation, found)
+        about = federation.about(found.params)
+        about = dataclasses.replace(about, failed_checks=doubts, agreement=agreement)
+        console.show_agreement(about)
+        about.write(out)
+        if not found.diverged and not (labels := watcher.scores(found.params)).diverged:
+            figures |= flipped.write_labels(labels, samples, dataset, out)
+
+
+def _train(
+    options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint, watcher: flipped.Watcher
+) -> SampleValues:
+    # The last step of the bar is the settling of the rounds that are still in the window.
+    began, steps = time.perf_counter(), (options.rounds + 1, checkpoint.step)
+    with console.brief_warnings(), console.progress_bar("step", *steps) as advance:
+
+        def on_round(report: Report) -> dict[str, float]:
+            nonlocal began
+            watcher.see(int(report.state.round), report.state.params)
+            tested = f.test_scores(report.state.params)
+            last = int(report.state.round) == options.rounds
+            advance(
+                "settling the last rounds"
+                if last
+                else f"test accuracy {tested['test_accuracy']:.3f}"
+            )
+            seconds, began = time.perf_counter() - began, time.perf_counter()
+            return tested | {"seconds": seconds}  # With the valuation's time.
+
+        found = _valued(options, fed, f, on_round=on_round, checkpoint=checkpoint)
+        found.values.block_until_ready()
+        advance("done")
+    return found
+
+
+def _valued(options: Any, fed: FedAvg, f: Federation, **hooks: Any) -> SampleValues:
+    names = "rounds", "depth", "rank", "subspace", "variant", "validation"
+    settings = {name: getattr(options, name) for name in names}
+    return ripple_shapley(fed, f.params, f.clients, f.validation, f.key, **settings, **hooks)
+
+
+def _agreement(options: Any, f: Federation, found: SampleValues) -> float | None:
+    """For a small table: Spearman's correlation with a run of another seed, on the same labels."""
+    if found.diverged or f.dataset.x_train.ndim > 2 or len(f.rows) >= FEWEST_UNFOLDED:
+        return None
+    console.say("Training once more with another seed, to see whether the rows' ranks hold")
+    fed, other, _ = flipped.build(
+        options, f.dataset, (options.seed + 1) % 2**32, **options.scoring()
+    )
+    places = pd.Index(f.rows).get_indexer(pd.Index(other.rows))
+    clients = dataclasses.replace(other.clients, y=f.clients.y[places])
+    with warnings.catch_warnings(action="ignore", category=ValuationWarning):
+        again = _valued(options, fed, dataclasses.replace(other, clients=clients))
+    return float(np.nan_to_num(scores.spearman(np.asarray(found.values)[places], again.values)))
+
+
+def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Path) -> None:
+    """A client's value in a round is all that the samples it used then came to earn."""
+    entries = found.history
+    for entry, earned in zip(entries, np.asarray(found.by_round), strict=True):
+        zeros: Any = np.zeros(len(entry.cohort), np.float32)
+        entry.estimates["ripple"] = Estimate(earned[entry.cohort], zeros, zeros > 0, 0)
+    ledger = Ledger.start(f.clients).record_all((e.estimates["ripple"], e.cohort) for e in entries)
+    values, rounds = tables.values(ledger, f.clients.sizes), tables.rounds(entries, "ripple")
+    tables.write(values, out / "values.csv")
+    tables.write(rounds.drop(columns="evaluations"), out / "rounds.csv")
+    tables.write(tables.history(entries, "ripple", ledger.ids), out / "history.csv")
+    title = f"Clients, by Ripple Shapley ({options.variant})\n{f.dataset.name}"
+    plots.values(values, out / "values.png", title)
+    plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", f.dataset.name)
+    title, names = f"The data of each client\n{f.dataset.name}", ledger.ids
+    plots.partition(f.class_counts(), f.dataset.class_names, out / "partition.png", title, names)
+    console.show_best_and_worst(values, "Best and worst clients", each=3)
+    options.pay("ripple", ledger.ids, ledger.total, out)  # Tells an old run that nobody is paid.
+
+
+def _report_samples(
+    options: Ripple, f: Federation, found: SampleValues, corrupted: np.ndarray, out: Path
+) -> pd.DataFrame:
+    data = f.dataset
+    samples = pd.DataFrame(
+        {
+            "client": pd.Series(f.clients.ids).to_numpy()[np.asarray(f.clients.owners)],
+            "sample": f.rows,
+            "label": np.asarray(f.clients.y),
+            "corrupted": corrupted.astype(int),
+            "drop": np.asarray(found.drop),
+            "ripple": np.asarray(found.ripple),
+            "value": np.asarray(found.values),
+        }
+    )
+    origins = {name: places[f.rows] for name, places in (data.origins or {}).items()}
+    tables.write(samples := samples.assign(**origins), out / "samples.csv")
+    if found.diverged:
+        return samples
+    subtitle = f"Ripple Shapley ({options.variant}) on {data.name}"
+    plots.distribution(samples, out / "samples.png", subtitle)
+    if data.x_train.ndim == 4:
+        plots.gallery(samples, data, out / "images.png", subtitle)
+
+    ends = samples.sort_values("value", ascending=False)[
+        [
+            *([name for name in origins if origins[name].any()] or ["sample"]),
+            "client",
+            "label",
+            "corrupted",
+            "value",
+        ]
+    ]
+    ends = pd.concat([ends.head(5), ends.tail(5)]).assign(
+        label=lambda table: [data.class_names[label] for label in table["label"]],
+        corrupted=lambda table: table["corrupted"].map({0: "no", 1: "yes"}),
+    )
+    console.show_table(ends, "Most and least helpful samples", gap_after=5)
+    return samples

@@ -1,0 +1,83 @@
+"""`fedjax-value value`: the flags of `fv.value_table`, and what it prints."""
+
+import dataclasses
+from typing import Any
+
+from fedjax_value.api import value_source
+from fedjax_value.cli import console, programs, retraining
+from fedjax_value.cli.options import Budget, Output, Resuming
+from fedjax_value.clients.tables import predictions
+from fedjax_value.clients.tables.study import Source, TableOptions
+from fedjax_value.data.tables.columns import summary
+from fedjax_value.data.tables.rows import split
+from fedjax_value.reports import client_files, folder
+from fedjax_value.reports.table_values import TableValues, check_payable
+
+_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Value(Resuming, TableOptions, Budget, Output, Source):
+    """Tell what each client's data was worth, and share out a budget, from a table or images."""
+
+
+@programs.kept()
+def main(options: Value) -> None:
+    """Value the clients, and write the folder."""
+    options.check()
+    options.check_budget("whole-run")
+    folder.check_out(options)
+    options, source = _read_predictions(options) if options.predictions else _read_rows(options)
+    with folder.resumable("value", options, source) as (out, figures, checkpoint):
+        with console.brief_warnings():
+            result = value_source(options, source, checkpoint, progress=True)
+        result.write(source.name, out)
+        result.about.write(out)
+        _show(result, options.budget)
+        options.pay("whole-run", result.ids, result.values, out)
+        figures |= {"baseline": result.about.baseline, "joint": result.about.joint}
+
+
+def _read_rows(options: Value) -> tuple[Value, Any]:
+    with console.brief_warnings():
+        rows = options.load()
+    head = f"Data: {rows.name}, with {len(rows.y):,} rows and {len(rows.clients)} clients"
+    _show_source(
+        head, [*summary(rows.columns), *rows.notes, *rows.left_out_notes()], rows.warnings()
+    )
+    if options.budget is not None:
+        check_payable(rows.unread)
+    options = options.settled(rows)
+    scored, how = split(rows, options.seed)
+    console.say(f"Learner: {options.describe_learner(rows)}")
+    console.say(f"Validation: {sum(len(fold.validation) for fold in scored):,} rows. {how}")
+    return options, rows
+
+
+def _read_predictions(options: Value) -> tuple[Value, Any]:
+    given = predictions.read(options)
+    head = f"{len(given.outputs)} models of {len(given.sizes)} clients, on {len(given.y):,} rows"
+    _show_source(f"Predictions: {head}", [*given.notes], given.warnings())
+    return options.settled(given), given
+
+
+def _show_source(head: str, notes: list[str], warnings: list[str]) -> None:
+    console.say("\n  ".join([head, *notes]))
+    for warning in warnings:
+        console.say(f"warning: {warning}", error=True)
+
+
+def _show(result: TableValues, budget: float | None) -> None:
+    if (rows := result.tables.get("rows")) is not None:
+        kept = rows[rows["left_out"] == ""].drop(columns="left_out")
+        kept = kept.drop(columns=["file"] * (kept["file"].nunique() == 1))
+        console.show_table(kept.nsmallest(_SHOWN, "value"), "The least helpful rows")
+        console.show_agreement(result.about)
+    table, paid = client_files.values(result), {}
+    if budget is not None:
+        paid["payout"] = result.payouts(budget).map("{:,.2f}".format).set_axis(table.index)
+    console.show_best_and_worst(table, "What each client's data was worth", each=15, **paid)
+    retraining.conclude(result)
+    if (wanted := result.tables.get("next")) is not None and len(wanted):
+        title = "Most worth training next (cost in whole trainings; all are in next.csv)"
+        console.show_table(wanted.head(_SHOWN)[["members", "cost"]], title)

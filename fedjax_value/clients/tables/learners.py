@@ -1,0 +1,248 @@
+"""What is trained on a coalition's rows: scikit-learn's models, or ours by FedAvg.
+
+A learner serves one fold. Its outputs are a probability for each class, or a regression's values.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from fedjax_value import models
+from fedjax_value.clients.whole_run.federated import Trainer, outputs_on
+from fedjax_value.core import metrics
+from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.core.model import Apply
+from fedjax_value.core.records import Roster
+from fedjax_value.data.clients import Clients
+from fedjax_value.data.tables.rows import FEWEST_UNFOLDED, Fold, Rows, encoded
+from fedjax_value.training.checkpoint import Checkpoint
+from fedjax_value.training.fedavg import fedavg
+
+MODELS: dict[str, Callable[[int], nn.Module]] = {
+    "mlp": models.MLP,
+    "narrow-mlp": functools.partial(models.MLP, hidden=(32, 32)),
+    "cnn": models.duo_cnn,
+    "small-cnn": models.ripple_cnn,
+}
+
+POOLED = {
+    ("linear", False): "logistic regression",
+    ("linear", True): "ridge regression",
+    ("trees", False): "gradient-boosted trees",
+    ("trees", True): "gradient-boosted trees",
+}
+"""By the learner's name, and whether it is for a regression."""
+
+_FEDAVG_FLAGS = ("rounds", "learning_rate", "batch_size", "local_epochs")
+# The probability that is left for the classes of which a coalition has no row.
+_UNSEEN = 0.01
+_FEWEST_THREADED = 2**20
+# Up to so many products in a Hessian, Newton's method is quicker than L-BFGS: twice, at 500 rows.
+_MOST_NEWTON = 2**23
+
+
+@functools.cache
+def network(model: str, num_classes: int) -> tuple[Any, Apply]:
+    """A model's `init` and `apply`, made once, so that later runs find their programs compiled."""
+    network = MODELS[model](num_classes)
+    return jax.jit(network.init), network.apply
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Learning:
+    """The flags for what is trained."""
+
+    learner: str | None = None
+    """linear or trees: scikit-learn's, on a coalition's pooled rows. mlp, narrow-mlp, cnn or
+    small-cnn: ours, by FedAvg. The default is linear for a table, and mlp for images."""
+    rounds: int | None = None
+    """FedAvg's rounds: 20."""
+    learning_rate: float | None = None
+    """The rate of its local SGD: 0.05, or 0.01 for a regression."""
+    batch_size: int | None = None
+    """Rows in a local step: 32."""
+    local_epochs: int | None = None
+    """Passes over a client's rows in each round: 5 for under 5,000 rows in all, and else 1."""
+
+    def check_learning(self) -> None:
+        """Raise for a flag that is out of range."""
+        check_choice("--learner", self.learner or "linear", ["linear", "trees", *MODELS])
+        for name in ("rounds", "batch_size", "local_epochs"):
+            if getattr(self, name) is not None:
+                check_count(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.learning_rate is not None:
+            check_range("--learning-rate", self.learning_rate, 0, open_low=True)
+
+    def learning_for(self, rows: Rows) -> dict[str, Any]:
+        """These flags, with the defaults for those rows."""
+        learner = self.learner or ("linear" if rows.x.ndim == 2 else "mlp")
+        given = {name: v for name in _FEDAVG_FLAGS if (v := getattr(self, name)) is not None}
+        if learner not in MODELS:
+            for name in given:
+                raise InputError(f"--{name.replace('_', '-')} is for FedAvg: pass --learner mlp")
+            return {"learner": learner}
+        epochs = 5 if (~rows.held).sum() < FEWEST_UNFOLDED else 1
+        defaults = 20, 0.01 if rows.regression else 0.05, 32, epochs
+        return {"learner": learner} | dict(zip(_FEDAVG_FLAGS, defaults, strict=True)) | given
+
+    def describe_learner(self, rows: Rows) -> str:
+        """What is trained, for the report."""
+        if self.learner in MODELS:
+            return f"Our {self.learner}, trained by {self.rounds} rounds of federated averaging"
+        model = POOLED[str(self.learner), rows.regression]
+        return f"scikit-learn's {model}, fitted on each group's pooled rows"
+
+    def learner_for(
+        self,
+        rows: Rows,
+        fold: Fold,
+        seed: int,
+        checkpoint: Checkpoint | None = None,
+        on_progress: Callable[[float], Any] = lambda trainings: None,
+    ) -> "Pooled | Federated":
+        """`on_progress` is told of further work, in trainings of everybody."""
+        if self.learner in MODELS:
+            return Federated(self, rows, fold, seed, checkpoint, on_progress)
+        return Pooled(str(self.learner), rows, fold, seed, on_progress)
+
+
+class Pooled:
+    """scikit-learn's models. A coalition's rows are put together, as a trusted party could."""
+
+    def __init__(
+        self,
+        kind: str,
+        rows: Rows,
+        fold: Fold,
+        seed: int = 0,
+        on_progress: Callable[[float], Any] = lambda trainings: None,
+    ) -> None:
+        self.kind, self.rows, self.fold, self.seed = kind, rows, fold, seed
+        self.x = encoded(rows, fold.training).reshape(len(rows.y), -1)
+        self.on_progress = on_progress
+
+    def __call__(self, masks: np.ndarray) -> Iterator[np.ndarray]:
+        """Each coalition's outputs on the fold's validation rows."""
+        training, x_val = self.fold.training, self.x[self.fold.validation]
+        for members in masks:
+            own = training[members[self.rows.owners[training]]]
+            self.on_progress(len(own) / len(training))
+            model = self.fitted(own)
+            with self._threads():
+                found = self._predicted(model, x_val)
+            yield found
+
+    def _threads(self) -> Any:
+        """A small fit's threads only wait for each other, and for long if the machine is busy."""
+        return _pools().limit(limits=1 if self.x.size < _FEWEST_THREADED else None)
+
+    def fitted(self, own: np.ndarray) -> Any:
+        """The model of those rows."""
+        from sklearn import dummy, ensemble, exceptions, linear_model  # Slow to import.
+
+        regression, y = self.rows.regression, self.rows.y[own]
+        small = len(self.rows.class_names) == 2 and self.x.size * self.x.shape[1] < _MOST_NEWTON
+        if (y == y[:1]).all():
+            if not len(own):  # A client of one row has none in the fold that scores it.
+                own, y = self.fold.training, self.rows.y[self.fold.training]
+            model = dummy.DummyRegressor() if regression else dummy.DummyClassifier()
+        elif self.kind == "trees":
+            boosted: Any = ensemble.HistGradientBoostingClassifier
+            boosted = ensemble.HistGradientBoostingRegressor if regression else boosted
+            leaf = int(np.clip(len(own) // 10, 2, 20))  # With its usual 20, a few rows never split.
+            model = boosted(min_samples_leaf=leaf, early_stopping=False, random_state=self.seed)
+        elif regression:
+            model = linear_model.RidgeCV(np.logspace(-2, 4, 13))
+        else:
+            solver = "newton-cholesky" if small else "lbfgs"
+            model = linear_model.LogisticRegression(solver=solver, max_iter=300)
+        quiet = warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning)
+        with quiet, self._threads():
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            # Ridge's choice of penalty needs the precision, and so does a Cholesky factor.
+            return model.fit(self.x[own].astype(float) if regression or small else self.x[own], y)
+
+    def _predicted(self, model: Any, x: np.ndarray) -> np.ndarray:
+        if self.rows.regression:
+            return model.predict(x)
+        unseen = len(self.rows.class_names) - len(model.classes_)
+        found = np.full((len(x), len(self.rows.class_names)), _UNSEEN / max(unseen, 1))
+        # In float32, confident rows would all tie at a probability of 1.
+        found[:, model.classes_] = model.predict_proba(x.astype(float)) * (
+            1 - _UNSEEN * bool(unseen)
+        )
+        return found
+
+
+@functools.cache
+def _pools() -> Any:
+    """The thread pools that are loaded, so scikit-learn must be."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+class Federated:
+    """One of our networks. A coalition's members train it by FedAvg, and pool nothing."""
+
+    def __init__(
+        self,
+        options: Any,
+        rows: Rows,
+        fold: Fold,
+        seed: int,
+        checkpoint: Checkpoint | None,
+        on_progress: Callable[[float], Any],
+    ) -> None:
+        self.rows, self.fold, self.rounds = rows, fold, options.rounds
+        x, y, self.scale = encoded(rows, fold.training), rows.y, (0.0, 1.0)
+        if rows.regression:
+            self.scale = y[fold.training].mean(), y[fold.training].std() or 1.0
+            y = (y - self.scale[0]) / self.scale[1]
+        y, owners = (
+            y.astype(np.float32 if rows.regression else np.int32),
+            rows.owners[fold.training],
+        )
+        # Every fold has the same shapes, so that one program serves them all: the validation rows
+        # follow the last client's, and belong to nobody.
+        order = np.argsort(owners, kind="stable")
+        stored = np.append(fold.training[order], fold.validation)
+        offsets = np.searchsorted(owners[order], np.arange(len(rows.clients) + 1))
+        data: Any = jax.device_put((x[stored], y[stored], offsets.astype(np.int32)))
+        self.clients = Clients(*data, roster=Roster.of(rows.clients))
+        self.x_val = x[fold.validation]
+
+        init, apply = network(options.learner, len(rows.class_names) or 1)
+        model_key, self.key = jax.random.split(jax.random.key(seed))
+        self.params = init(model_key, x[:1])
+        settings = {name: getattr(options, name) for name in _FEDAVG_FLAGS if name != "rounds"}
+        loss = metrics.squared_error if rows.regression else metrics.cross_entropy
+        self.fed = fedavg(apply, loss=loss, **settings)
+        self._hooks: Any = {"checkpoint": checkpoint}
+        self._hooks["on_progress"] = lambda rounds: on_progress(rounds / self.rounds)
+
+    def __call__(self, masks: np.ndarray) -> Iterator[np.ndarray]:
+        """Each coalition's outputs on the fold's validation rows."""
+        from scipy.special import softmax  # Slow to import.
+
+        for padded in self._trainer(masks):
+            found = padded[: len(self.fold.validation)].astype(float)
+            yield (
+                self.scale[0] + self.scale[1] * found[:, 0]
+                if self.rows.regression
+                else softmax(found, 1)
+            )
+        self._trainer.warn_of_lapses()
+
+    @functools.cached_property
+    def _trainer(self) -> Trainer:
+        x = self.x_val
+        padded = np.resize(x, (-(-len(x) // 64) * 64, *x.shape[1:]))
+        problem = self.fed, self.params, self.clients, self.key, outputs_on(self.fed, padded)
+        return Trainer(*problem, rounds=self.rounds, **self._hooks)

@@ -1,0 +1,255 @@
+"""A whole-run study of a table or of images: its options, its rows and its trainings."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_value.clients.tables.learners import Learning
+from fedjax_value.clients.whole_run.study import WholeRunStudy, check_study
+from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.metrics import METRICS, REGRESSION
+from fedjax_value.data.sources import load_dataset
+from fedjax_value.data.sources.images import has_class_folders
+from fedjax_value.data.tables import outputs
+from fedjax_value.data.tables.files import title_of
+from fedjax_value.data.tables.load import load_rows, tables_in
+from fedjax_value.data.tables.reading import Reading, is_table
+from fedjax_value.data.tables.rows import FOLDS, Rows, is_small, split
+from fedjax_value.training import stopping
+from fedjax_value.training.checkpoint import Checkpoint
+
+# Up to so many clients, every coalition is trained. Above, so many trainings are spent.
+_MOST_EXACT, _TRAININGS = 6, 10
+# A linear model is quick enough to be cross-validated so many times.
+_REPEATS = 5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Source:
+    """The flags for what is valued."""
+
+    data: str | None = None
+    """A CSV, Excel or Parquet table with a column for the client; a folder with a table for each
+    client; or images with their own clients, as CLIENT/CLASS/IMAGE or an .npz."""
+    client_column: str | None = None
+    """The column of client names. The default is "client" or "client_id", or each file's name."""
+    label_column: str = "label"
+    """The column of what is to be predicted."""
+    validation: Path | None = None
+    """A table of rows to score the models on. The default is to use the clients' own rows."""
+    predictions: Path | None = None
+    """In place of --data: a folder with the validation predictions of models trained elsewhere.
+    It has a table for each client's own model, one named joint, and any such as A+B; and two more
+    named labels and sizes."""
+    outputs: str = "auto"
+    """What a classifier's predictions are: probabilities, percent or logits. auto goes by range."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableOptions(Reading, Learning, Source):
+    """The keywords of `fv.value_table`, which are also the flags of `fedjax-value value`."""
+
+    metric: str | None = None
+    """auroc (the default for two classes), accuracy (for more), balanced-accuracy, macro-f1 or
+    negative-loss; for a regression, r2 (the default) or negative-squared-error."""
+    trainings: float | None = None
+    """The budget, in trainings on everybody's rows: at least 2. By default up to six clients get
+    exact values, and more get 10."""
+    repeats: int | None = None
+    """Train each coalition so many times, with other folds and seeds: 5 for a linear model that is
+    cross-validated, and else 1."""
+    baseline: float | None = None
+    """The score with nobody's data. The default is the best constant guess's."""
+    rows: bool = False
+    """Value each row too, in rows.csv."""
+    seed: int = 0
+    """Fixes the held-out rows and the training."""
+
+    @classmethod
+    def of(cls, **given: Any) -> "TableOptions":
+        """From Python's forms: paths, lists, a metric's function, and columns of any name."""
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        names: Any = {named.metric: name for name, named in METRICS.items()}
+        for name, value in given.items():
+            if name not in defaults:
+                raise InputError(f"there is no option {name}, only {', '.join(defaults)}")
+            if defaults[name] == ():
+                several = isinstance(value, Iterable) and not isinstance(value, str)
+                given[name] = tuple(map(title_of, value if several else [value]))
+            elif name.endswith("_column") and value is not None:
+                given[name] = title_of(value)
+            elif name == "metric" and callable(value):
+                given[name] = names.get(value, value)
+            elif name == "data" and isinstance(value, os.PathLike | Mapping):
+                given[name] = dict(value) if isinstance(value, Mapping) else os.fspath(value)
+            elif name in ("validation", "predictions") and isinstance(value, str | os.PathLike):
+                given[name] = Path(value).expanduser()
+        return cls(**given)
+
+    def check(self) -> None:
+        """Refuse what can be refused without the data."""
+        if (self.data is None) == (self.predictions is None):
+            raise InputError("pass either --data or --predictions")
+        self.check_reading()
+        self.check_learning()
+        check_choice("--metric", str(self.metric or "accuracy").lower(), METRICS)
+        check_choice("--outputs", self.outputs, outputs.KINDS)
+        check_study(1, 2 if self.trainings is None else self.trainings, "--trainings")
+        check_count("--repeats", 1 if self.repeats is None else self.repeats)
+        if check_count("--seed", self.seed, 0) >= 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if not math.isfinite(self.baseline or 0):
+            raise InputError(f"--baseline must be finite, not {self.baseline}")
+        training = "rows", "repeats", *(field.name for field in dataclasses.fields(Learning))
+        for name in training if self.predictions else ():
+            if getattr(self, name):
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} is for --data: --predictions trains nothing")
+
+    def load(self) -> Rows:
+        """The distinct rows, client by client."""
+        data: Any = self.data
+        path = Path(data).expanduser() if isinstance(data, str) else data
+        if not isinstance(data, str) or (data and _holds_tables(path)):
+            rows = load_rows(path, self.label_column, self.client_column, self, self.validation)
+        elif self.validation is not None:
+            raise InputError("--validation is for tables: give images a test split of their own")
+        elif (images := load_dataset(data)).owners is None:
+            raise InputError(f"{images.name} names no clients, so there is nobody to value")
+        else:
+            rows = Rows.of(images)
+        if not rows.clients:
+            raise InputError(
+                f"{rows.name} has no training rows with a client: pass --client-column"
+            )
+        rows = rows.distinct(self)
+        # In this order, a table gives the same folds however its clients' rows are interleaved.
+        return rows.take(np.argsort(rows.owners, kind="stable"))
+
+    def settled(self, rows: Any) -> Any:
+        """These options, with the defaults that those rows, or predictions, call for."""
+        if self.predictions:
+            return dataclasses.replace(self, metric=_metric_for(self.metric, len(rows.class_names)))
+        _check_rows(rows)
+        learning, count = self.learning_for(rows), len(np.unique(rows.owners[~rows.held]))
+        trainings = self.trainings or (
+            max(2 ** (count - 1), 2) if count <= _MOST_EXACT else _TRAININGS
+        )
+        check_study(count, trainings, "--trainings")
+        quick = learning["learner"] == "linear" and is_small(rows)
+        chosen = {
+            "metric": _metric_for(self.metric, len(rows.class_names)),
+            "trainings": float(trainings),
+            "repeats": self.repeats or (_REPEATS if quick else 1),
+        }
+        return dataclasses.replace(self, **learning, **chosen)
+
+
+def as_keywords(message: str) -> str:
+    """A message that names flags, with `fv.value_table`'s keywords in their place."""
+    keywords = {field.name: field.name for field in dataclasses.fields(TableOptions)}
+    keywords |= {"client_column": "client", "label_column": "label"}
+
+    def keyword(flag: re.Match) -> str:
+        name = keywords.get(flag[1].replace("-", "_"))
+        return f"`{name}`" if name else flag[0]
+
+    return re.sub(r"(?<!\S)--([a-z-]+)", keyword, message)
+
+
+def _metric_for(asked: str | None, classes: int) -> str:
+    """A metric's name for labels of so many classes, which is 0 for a regression."""
+    suitable = [name for name, m in METRICS.items() if (m.metric in REGRESSION) == (not classes)]
+    name = (asked or {0: "r2", 2: "auroc"}.get(classes, "accuracy")).lower()
+    if name not in suitable:
+        task = "classification" if classes else "regression"
+        raise InputError(
+            f"--metric {name} does not suit a {task}: choose one of {', '.join(suitable)}, or "
+            "pass --task"
+        )
+    return name
+
+
+def table_study(
+    options: Any, rows: Rows, checkpoint: Checkpoint | None, progress_bar: Callable[..., Any]
+) -> WholeRunStudy:
+    """Train what the study asks for. A coalition's outputs are those of all its folds together."""
+    first = split(rows, options.seed)[0]
+    scored = np.sort(np.concatenate([fold.validation for fold in first]))
+    trained = np.unique(np.concatenate([fold.training for fold in first]))
+    sizes = np.bincount(rows.owners[trained], minlength=len(rows.clients))
+    # A regression's scores ignore a shift, and float32 would lose the digits of targets far from 0.
+    shift = rows.y.mean() if rows.regression else 0
+    study = WholeRunStudy(
+        sizes,
+        rows.y[scored] - shift,
+        jax.random.key(options.seed),
+        trainings=options.trainings,
+        metric=METRICS[options.metric].metric,
+        outputs="values" if rows.regression else "probabilities",
+        baseline=options.baseline,
+        seeds=options.repeats,
+        ids=rows.clients,
+        checkpoint=checkpoint and checkpoint.within("study"),
+    )
+    stopping.expect_saves()
+    total = math.ceil(min(options.trainings, 2 ** (np.count_nonzero(sizes) - 1)) * options.repeats)
+    with progress_bar("training", total, int(study.spent)) as advance:
+
+        def on_progress(trainings: float) -> None:
+            advance(options.learner, trainings / len(first))
+
+        for repeat in range(options.repeats):
+            parts, learners = split(rows, options.seed, repeat)[0], []
+            order = np.argsort(np.concatenate([fold.validation for fold in parts]))
+            while len(wanted := study.ask(seed=repeat)):
+                learners = learners or [
+                    options.learner_for(
+                        rows,
+                        fold,
+                        (options.seed + repeat * 2654435761) % 2**32,
+                        checkpoint and checkpoint.within(f"fold-{repeat}-{number}"),
+                        on_progress,
+                    )
+                    for number, fold in enumerate(parts)
+                ]
+                for members, *found in zip(
+                    wanted, *(each(wanted) for each in learners), strict=True
+                ):
+                    study.tell(members, np.concatenate(found)[order] - shift, seed=repeat)
+                    stopping.stop_if_asked()
+        advance("done", total)
+    return study
+
+
+def _holds_tables(path: Path) -> bool:
+    return is_table(path) or bool(path.is_dir() and tables_in(path) and not has_class_folders(path))
+
+
+def _check_rows(rows: Rows) -> None:
+    """Refuse rows on which no model could be trained and scored."""
+    trained, counts = ~rows.held, np.bincount(rows.owners[~rows.held], minlength=1)
+    if trained.sum() < 2 * FOLDS or counts.max() < 2:
+        raise InputError(
+            f"{rows.name} leaves {trained.sum()} rows to train on, and its largest client has "
+            f"{counts.max()}: that is too few"
+        )
+    if len(seen := np.unique(rows.labels[trained])) < 2:
+        raise InputError(f"{rows.name}: every training row has the label {seen[0]}")
+    if rows.regression:
+        return
+    if 2 * len(seen) > trained.sum():
+        raise InputError(
+            f"{rows.name}: {trained.sum():,} rows have {len(seen):,} different labels: is "
+            "--label-column right?"
+        )
+    for row in np.flatnonzero(~np.isin(rows.labels, seen))[:1]:
+        file, line = rows.origins.iloc[row][["file", "line"]]
+        raise InputError(f"{file}, line {line}: no training row has the label {rows.labels[row]}")

@@ -1,0 +1,279 @@
+"""A learner's validation outputs: checking them, scoring them, and what each row adds to that.
+
+Classifiers' outputs are held as logits with a column for each class, whatever form they came in.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from fedjax_value.clients.whole_run.reader import Compact
+from fedjax_value.core import labels, metrics, trees
+from fedjax_value.core.batching import power_of_two
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.metrics import Metric, scored
+
+KINDS = ("logits", "probabilities", "values")
+LEAST_PROBABILITY = 1e-15
+"""A smaller probability counts as this much, so that a class that was never seen has a loss."""
+
+# A metric that takes no weights is also scored on so many random halves of the rows.
+_HALVES = 16
+# Targets are centred if their mean is so many standard deviations from 0.
+_FAR = 100
+# Models are scored in chunks of about this many outputs.
+_CHUNK_NUMBERS = 2**20
+
+
+def checked_labels(y_val: Any, kind: str, metric: Metric) -> np.ndarray:
+    """The labels as an array. Raises if they, the kind of outputs and the metric don't agree."""
+    check_choice("outputs", kind, KINDS)
+    if not callable(metric):
+        raise InputError(f"metric is a function (outputs, y), such as fv.accuracy, not {metric!r}")
+    metrics.check_order(metric)
+    y, name = np.asarray(y_val), metrics.name_of(metric)
+    if y.dtype.kind not in "biuf" or y.ndim == 0 or len(y) < 2:
+        raise InputError(
+            "y_val must be an array of two or more numbers; number the classes from 0, in the "
+            "order of the outputs' columns"
+        )
+    if not np.isfinite(y).all():
+        raise InputError("y_val holds a number that is not finite")
+    if kind == "values" and metric in metrics.BUILT_IN:
+        raise InputError(f"{name} is for classes: for a regression, pass metric=fv.r_squared")
+    if kind != "values" and metric in (metrics.r_squared, metrics.negative_squared_error):
+        raise InputError(f'{name} is for a regression: pass outputs="values"')
+    if kind != "values" and (y % 1 != 0).any():
+        raise InputError(
+            f'{kind} need class numbers from 0 in y_val; for a regression, pass outputs="values"'
+        )
+    if metric is metrics.auroc:
+        metrics.check_two_classes(y)
+    if kind == "values":
+        return y.astype(np.float32)
+    return (y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What a learner gives: one of `KINDS`, in an array of this shape, for labels of that."""
+
+    kind: str
+    shape: tuple[int, ...]
+    labels: tuple[int, ...]
+    compact: bool = False
+
+    def read(self, given: np.ndarray | Compact, y: np.ndarray) -> np.ndarray:
+        """The outputs as they are held. Raises for those that cannot be this form's."""
+        outputs = given.logits if isinstance(given, Compact) else given
+        if outputs.shape != self.shape:
+            hint = "; give a column for every class, seen or not" * (self.kind != "values")
+            raise InputError(f"its outputs have shape {outputs.shape}, not {self.shape}{hint}")
+        if outputs.shape[:1] != y.shape[:1]:
+            raise InputError(
+                f"its outputs have shape {outputs.shape}, for {len(y)} validation rows"
+            )
+        single = self.kind != "values" and self._single
+        # A class that is ruled out may have a logit of −inf, but not every class of a row.
+        ruled_out = np.isneginf(outputs) & (self.kind == "logits" and not single)
+        if not (np.isfinite(outputs) | ruled_out).all() or ruled_out.all(-1).any():
+            raise InputError("its outputs hold NaN or an infinity")
+        if self.kind == "values" or self.compact:
+            return outputs.astype(np.float32)
+        if single:
+            labels.check(outputs, y)
+            one = outputs.reshape(y.shape)
+            outputs = np.stack([1 - one if self.kind == "probabilities" else 0 * one, one], -1)
+        if self.kind == "probabilities":
+            if outputs.min() < -1e-6 or np.abs(outputs.sum(-1) - 1).max() > 0.02:
+                raise InputError("its probabilities must be at least 0, and sum to 1 in each row")
+            outputs = np.log(np.maximum(outputs, LEAST_PROBABILITY))
+        if outputs.shape[:-1] != y.shape:
+            raise InputError(f"its outputs have shape {self.shape}, for labels of shape {y.shape}")
+        metrics.check_label_range(outputs, y)
+        return outputs.astype(np.float32)
+
+    def given(self, held: Any) -> Any:
+        """The inverse of `read`, for a metric that was written for the learner's own outputs."""
+        if self.kind == "values":
+            return held
+        if self.kind == "probabilities":
+            held = jnp.exp(held)
+            return held[..., 1].reshape(self.shape) if self._single else held
+        return (held[..., 1] - held[..., 0]).reshape(self.shape) if self._single else held
+
+    @property
+    def _single(self) -> bool:
+        """Whether a label has one number, for class 1 of two."""
+        return self.shape in (self.labels, (*self.labels, 1))
+
+    @property
+    def several(self) -> bool:
+        """Whether each row answers several questions with yes or no."""
+        return self.kind != "values" and self._single and len(self.labels) == 2
+
+
+class Scorer:
+    """Scores stacks of outputs, and says how each score would move with another draw of the rows.
+
+    Those are its *deviations*: a vector for each model, such that the dot product of two is the
+    covariance of their scores. A built-in metric's are its derivatives in the rows' weights (the
+    infinitesimal jackknife). Any other's are its changes on random halves of the rows.
+    """
+
+    def __init__(self, metric: Metric, form: Form, y_val: Any, first: Any, rng: Any) -> None:
+        """`y_val` is as the user gave it, and `first` is some model's outputs."""
+        y, given = checked_labels(y_val, form.kind, metric), np.asarray(y_val)
+        self._labels, self._centre = y, None
+        if form.kind == "values":
+            given = given.astype(float)
+            y, self._centre = _centred(given, first)
+        # In compact logits, the label's own comes first.
+        self.metric, self.form, self.y = metric, form, np.minimum(y, 0) if form.compact else y
+        self._given = given
+        self.built_in = any(named.metric is metric for named in metrics.METRICS.values())
+        orders = (rng.permutation(len(y)) for _ in range(0 if self.built_in else _HALVES))
+        self.halves = np.array([order[: len(y) // 2] for order in orders], np.int32)
+        self.freedom = len(self.halves) or len(y) - 1
+
+    def read(self, given: Any) -> np.ndarray:
+        """As `Form.read`."""
+        if self._centre is not None and np.shape(given) == self.form.shape:
+            given = given - self._centre
+        return self.form.read(given, self._labels)
+
+    def value(self, held: np.ndarray) -> float:
+        """One model's score."""
+        if self.built_in:
+            return float(_value(self.metric, self._built_in_form(held), self.y))
+        given = self.form.given(held)
+        value = self.metric(given, self._given) if self._traceable else self._on_host(given)
+        if np.shape(value) != ():
+            raise InputError(
+                f"metric(outputs, y) must give one number, not shape {np.shape(value)}"
+            )
+        return float(value)
+
+    def __call__(self, stack: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each model's score and its deviations."""
+        if self.built_in:
+            values, slopes = _with_slopes(self.metric, self._built_in_form(stack), self.y)
+            return np.asarray(values, float), np.asarray(slopes) * (1 + 1 / self.freedom) ** 0.5
+        if self._traceable:
+            values, parts = _with_halves(self.metric, self.form, stack, self._given, self.halves)
+        else:
+            given = np.asarray(jax.vmap(self.form.given)(stack))
+            values = [*map(self._on_host, given)]
+            parts = [[self._on_host(z, rows) for rows in self.halves] for z in given]
+        values = np.asarray(values, float)
+        return values, (np.asarray(parts, float) - values[:, None]) / _HALVES**0.5
+
+    def chunks(self, count: int, most: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Indices below `count` in chunks of one length, and how many of each are not padding."""
+        numbers = max(int(np.prod(self.form.shape)), 1)
+        size = min(power_of_two(most), power_of_two(max(_CHUNK_NUMBERS // numbers, 1)), 1024)
+        size = size if self.built_in or self._traceable else 1
+        for start in range(0, count, size):
+            yield np.minimum(start + np.arange(size), count - 1), min(size, count - start)
+
+    def best_guess(self, like: np.ndarray) -> np.ndarray:
+        """The outputs of the best model that says the same of every row."""
+        if self.form.compact:
+            return _compact_guess(self._labels, like.shape[-1])
+        if self.form.kind == "values":
+            guesses = [centre(self._given, axis=0) for centre in (np.mean, np.median)]
+            if any(guess.size not in (1, like[0].size) for guess in guesses):
+                raise InputError("y_val is not shaped like the outputs: pass baseline=, a number")
+            guesses = [
+                guess.reshape(like.shape[1:]) if guess.size > 1 else guess for guess in guesses
+            ]
+            guesses = guesses if self._centre is None else [g - self._centre for g in guesses]
+        else:
+            shares = self._class_shares(like.shape[-1])
+            # The classes' shares are best under every built-in metric.
+            sure = () if self.built_in else np.eye(like.shape[-1])[np.unique(self.y[self.y >= 0])]
+            guesses = [np.log(np.maximum(guess, LEAST_PROBABILITY)) for guess in (shares, *sure)]
+        models = (np.broadcast_to(guess, like.shape).astype(np.float32) for guess in guesses)
+        return max(models, key=lambda held: np.nan_to_num(self.value(held), nan=-np.inf))
+
+    def _class_shares(self, classes: int) -> np.ndarray:
+        def shares(y: np.ndarray) -> np.ndarray:
+            return np.bincount(y[y >= 0], minlength=classes) / max((y >= 0).sum(), 1)
+
+        return np.stack([*map(shares, self.y.T)]) if self.form.several else shares(self.y)
+
+    def _built_in_form(self, held: Any) -> Any:
+        """Several labels a row are told from tokens by their having one logit each."""
+        if self.form.compact and self.metric is metrics.accuracy:
+            return held[..., :-1]  # The last is many classes together.
+        return held[..., 1] - held[..., 0] if self.form.several else held
+
+    def _on_host(self, outputs: Any, rows: Any = slice(None)) -> Any:
+        outputs, y = np.asarray(outputs)[rows], self._given[rows]
+        if self._centre is None:
+            return self.metric(outputs, y)
+        with jax.enable_x64():
+            return np.asarray(self.metric(outputs + self._centre, y))
+
+    @functools.cached_property
+    def _traceable(self) -> bool:
+        """False for a metric in NumPy or scikit-learn, which is called on one model at a time."""
+        if self._centre is not None:  # It needs float64.
+            return False
+        try:
+            jax.eval_shape(self.metric, jnp.zeros(self.form.shape), self._given)
+        except Exception:  # Libraries wrap JAX's error in their own. A real fault is met again.
+            return False
+        return True
+
+
+def _centred(y: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """A regression's targets, and what is subtracted from its outputs if they lie far from 0.
+
+    Float32 would lose their digits, and the built-in metrics ignore a shift.
+    """
+    centre = y.mean(0)
+    if not (np.abs(centre) > _FAR * y.std(0)).any():
+        return y.astype(np.float32), None
+    own = centre.reshape(outputs.shape[1:]) if outputs.size == y.size else outputs.mean(0)
+    return (y - centre).astype(np.float32), own
+
+
+def _compact_guess(y: np.ndarray, width: int) -> np.ndarray:
+    """The compact logits of a model that gives each class its share of the labels."""
+    shares = np.bincount(y[y >= 0], minlength=2) / (y >= 0).sum()
+    first, second = np.argsort(-shares, kind="stable")[:2]
+    held = np.zeros((*y.shape, width))
+    held[..., 0] = shares[np.maximum(y, 0)]
+    held[..., -2] = np.where(y == first, shares[second], shares[first] * (1 + 1e-5))  # No tie.
+    held[..., -1] = 1 - held.sum(-1)
+    return np.log(np.maximum(held, LEAST_PROBABILITY)).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value(metric: Metric, outputs: Array, y: Array) -> Array:
+    return metric(outputs, y)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_slopes(metric: Any, stack: Array, y: Array) -> tuple[Array, Array]:
+    def score(outputs: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(lambda w: metric(outputs, y, weights=w))(jnp.ones(len(y)))
+
+    return jax.vmap(score)(stack)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _with_halves(metric: Metric, form: Form, stack: Array, y: Array, halves: Array) -> Any:
+    def score(y: Array, stack: Array) -> Array:
+        return jax.vmap(functools.partial(scored, metric, False, y))(stack)
+
+    stack = jax.vmap(form.given)(stack)
+    parts = jax.lax.map(lambda rows: score(y[rows], stack[:, rows]), halves)
+    return score(y, stack), trees.widen(parts).T

@@ -1,0 +1,164 @@
+"""How alike two coalitions' models are, and so which coalitions are worth training.
+
+What the blend of the lone clients' outputs misses is taken to be a Gaussian process over the
+mixture weights λ, which is 0 for a client alone. Its covariance has three parts:
+
+- a cubic spline, on the distances between the blends of the lone clients' outputs;
+- a random walk in 1 − Σ λ², since pooling data helps however alike the clients are;
+- noise of each coalition's own, since training is not smooth in its members.
+
+It is small dense algebra with a good deal of cancellation, so it runs on the host in float64.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from fedjax_value.clients.design import Design
+
+# The variances of the walk and of the noise. The spline's is 1, for everybody with equal weights.
+_WALK, _NOISE = 0.1, 0.003
+# Covariances are worked out so many at a time, to stay in the cache.
+_BLOCK = 2**18
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Points:
+    """Coalitions' weights λ, their blends in the outputs' space, and the spline's other terms."""
+
+    weights: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    pins: np.ndarray
+    pooling: np.ndarray
+
+    def __getitem__(self, rows: object) -> "_Points":
+        return _Points(*(part[rows] for part in vars(self).values()))
+
+
+class Spline:
+    """The process for one federation, seen from the Shapley values of a `Design`."""
+
+    def __init__(self, sizes: np.ndarray, gram: np.ndarray, design: Design) -> None:
+        """`gram` holds the dot products of the lone clients' outputs, less their mean."""
+        self.sizes, self.design = sizes, design
+        spectrum, basis = np.linalg.eigh(gram)
+        self._corners = basis * np.sqrt(np.maximum(spectrum, 0))
+        lengths = (self._corners**2).sum(1)
+        among = np.maximum(lengths[:, None] + lengths - 2 * gram, 0) ** 1.5
+        variance = among.mean() - 2 * (lengths**1.5).mean()
+        # Lone models that are all the same leave the walk and the noise.
+        scale = variance ** (-1 / 3) if variance > 0 else 0.0
+        self._corners, self._among = scale * self._corners, scale**3 * among
+
+        self._points = self._locate(design.masks)
+        self._rows = {mask.tobytes(): row for row, mask in enumerate(design.masks)}
+        noisy = _NOISE * design.fractions * (design.masks.sum(1) > 1)
+        # How the values covary with each of the design's coalitions, and with each other.
+        self._noise_reach = design.weights * noisy
+        self._reach = self._against_design(self._points) + self._noise_reach
+        self._prior = self._reach @ design.weights.T
+
+    def rows(self, masks: np.ndarray) -> np.ndarray:
+        """Where each coalition stands in the design, or -1."""
+        return np.array([self._rows.get(mask.tobytes(), -1) for mask in masks], int)
+
+    def weights(self, masks: np.ndarray) -> np.ndarray:
+        """λ: each member's share of its coalition's samples."""
+        samples = masks * self.sizes
+        return samples / samples.sum(1, keepdims=True)
+
+    def precision(self, known: np.ndarray) -> np.ndarray:
+        """The inverse covariance of these coalitions, none of which is a client alone."""
+        points = self._locate(known)
+        return np.linalg.inv(_covariance(points, points) + _NOISE * np.eye(len(known)))
+
+    def carried(
+        self, known: np.ndarray, precision: np.ndarray, to: np.ndarray | None = None
+    ) -> np.ndarray:
+        """How much of each known coalition's residual each of `to`, or of the design, inherits."""
+        points, heirs = self._locate(known), self._points if to is None else self._locate(to)
+        blocks = _blocks(len(heirs.weights), len(known))
+        parts = (_covariance(heirs[rows], points) @ precision for rows in blocks)
+        return np.concatenate([part.astype(np.float32) for part in parts])
+
+    def uncertainty(self, known: np.ndarray, precision: np.ndarray) -> np.ndarray:
+        """The covariance of the Shapley values once `known` has been trained."""
+        rows = self.rows(known)
+        reach = self._against_design(self._locate(known))
+        reach += np.where(rows >= 0, self._noise_reach[:, rows], 0)
+        spectrum, basis = np.linalg.eigh(self._prior - reach @ precision @ reach.T)
+        return basis * np.maximum(spectrum, 0) @ basis.T
+
+    def plan(self, known: np.ndarray, samples: float, most: int) -> np.ndarray:
+        """Up to `most` more coalitions, of `samples` in all.
+
+        Each in turn is the one that cuts the values' variance most for what it costs to train.
+        """
+        masks, points = self.design.masks, self._points
+        costs, free = masks @ self.sizes, masks.sum(1) > 1
+        free[(rows := self.rows(known))[rows >= 0]] = False
+        most = min(most, np.searchsorted(np.sort(costs[free]).cumsum(), samples, "right").item())
+
+        # `factor` is a Cholesky factor of the covariance that the chosen coalitions explain.
+        factor = np.empty((len(known) + most, len(masks)))
+        root = np.linalg.cholesky(self.precision(known)).T
+        factor[: len(known)] = root @ _covariance(self._locate(known), points)
+        told = root @ self._against_design(self._locate(known)).T
+        reach = self._reach - told.T @ factor[: len(known)]
+        own = 2 * (points.pins * points.weights).sum(1) + points.pooling + _NOISE
+        variances, chosen = own - (factor[: len(known)] ** 2).sum(0), []
+        while len(chosen) < most and (fitting := free & (costs <= samples)).any():
+            gains = np.einsum("ij,ij->j", reach, reach) / np.maximum(variances, _NOISE) / costs
+            best, used = np.where(fitting, gains, -1).argmax(), len(known) + len(chosen)
+            spread = np.sqrt(max(variances[best], _NOISE))
+            explained = factor[:used, best] @ factor[:used]
+            factor[used] = (_covariance(points[[best]], points)[0] - explained) / spread
+            reach -= np.outer(reach[:, best] / spread, factor[used])
+            variances -= factor[used] ** 2
+            free[best], samples = False, samples - costs[best]
+            chosen.append(best)
+        return masks[chosen]
+
+    def _locate(self, masks: np.ndarray) -> _Points:
+        weights = self.weights(masks)
+        left, right = _lifted(weights @ self._corners)
+        # With these, the spline less its own linear interpolants is ‖x − y‖³ + p·λ' + λ·p'.
+        pins = weights @ self._among / 2 - _cubes(left, _lifted(self._corners)[1])
+        pooling = _WALK * (1 - (weights**2).sum(1)) / (1 - 1 / len(self.sizes))
+        return _Points(weights, left, right, pins, pooling)
+
+    def _against_design(self, points: _Points) -> np.ndarray:
+        """The covariance of the Shapley values with each of `points`, noise aside."""
+        weights, own = self.design.weights, self._points
+        linear = weights @ own.pins @ points.weights.T + weights @ own.weights @ points.pins.T
+        blocks = _blocks(len(points.weights), len(own.weights))
+        return linear + np.hstack([weights @ _curved(own, points[rows]) for rows in blocks])
+
+
+def _covariance(first: _Points, second: _Points) -> np.ndarray:
+    linear = first.pins @ second.weights.T + first.weights @ second.pins.T
+    return _curved(first, second) + linear
+
+
+def _curved(first: _Points, second: _Points) -> np.ndarray:
+    cubes = _cubes(first.left, second.right)
+    cubes += np.minimum(first.pooling[:, None], second.pooling)
+    return cubes
+
+
+def _lifted(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two forms of the points, whose dot products are squared distances."""
+    lengths, ones = (places**2).sum(1, keepdims=True), np.ones((len(places), 1))
+    return np.hstack([places, lengths, ones]), np.hstack([-2 * places, ones, lengths])
+
+
+def _cubes(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    squares = np.abs(product := left @ right.T, out=product)
+    squares *= np.sqrt(squares)
+    return squares
+
+
+def _blocks(count: int, width: int) -> list[slice]:
+    step = max(_BLOCK // width, 64)
+    return [slice(start, start + step) for start in range(0, count, step)]

@@ -1,0 +1,91 @@
+"""`about.json`: what a reader must know of a valuation besides its tables and its flags."""
+
+import dataclasses
+from pathlib import Path
+
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.metrics import METRICS
+from fedjax_value.training.storage import read_json, write_json
+
+_LEAST_AGREEMENT = 0.8
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """The facts of a valuation. One that is not known is None or empty.
+
+    Attributes:
+        metric: Its name on the command line, or the name of the user's function.
+        validation_rows: How many rows it was taken on.
+        baseline: Its value with nobody's data.
+        baseline_is: What that stands for, in words.
+        joint: Its value for the model that everybody trained.
+        class_names: By class number.
+        trainings: For whole-run values, what was spent over all the seeds.
+        seeds: How many times each coalition was trained.
+        exact: Whether every coalition was.
+        advice: Which source of error is the largest.
+        failed_checks: Reasons for doubt. They name no client, since statements show them.
+        learner: What was trained, in words.
+        validation_is: How the validation rows were chosen, in words.
+        notes: What was made of the data. They may name clients, so only the report shows them.
+        row_values: What a value in `rows.csv` is, in words.
+        agreement: Spearman's correlation of the samples' values with those of another seed.
+    """
+
+    metric: str
+    validation_rows: int | None = None
+    baseline: float | None = None
+    baseline_is: str = "the starting model"
+    joint: float | None = None
+    class_names: tuple[str, ...] = ()
+    trainings: float | None = None
+    seeds: int = 1
+    exact: bool = False
+    advice: str = ""
+    failed_checks: tuple[str, ...] = ()
+    learner: str = ""
+    validation_is: str = ""
+    notes: tuple[str, ...] = ()
+    row_values: str = ""
+    agreement: float | None = None
+
+    @property
+    def too_noisy(self) -> bool:
+        """Whether another seed ranks the samples too differently for the ranking to be of use."""
+        return self.agreement is not None and not self.agreement >= _LEAST_AGREEMENT
+
+    @property
+    def agreement_in_words(self) -> str:
+        """A sentence on `agreement`."""
+        found = (
+            f"With another seed, the rows' ranks by value agree at {self.agreement:.2f} (Spearman)."
+        )
+        noisy = f" That is under {_LEAST_AGREEMENT}, so this ranking is too noisy to use."
+        return found + noisy * self.too_noisy
+
+    @property
+    def title(self) -> str:
+        """What a sentence calls the metric."""
+        return METRICS[self.metric].title if self.metric in METRICS else self.metric
+
+    @property
+    def unit(self) -> str:
+        """What the metric's numbers are."""
+        return (
+            METRICS[self.metric].unit if self.metric in METRICS else "in that function's own unit"
+        )
+
+    def write(self, run: Path) -> None:
+        """Save it in a run's folder."""
+        write_json(run / "about.json", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, run: Path, metric: str) -> "About":
+        """What the folder holds. Without the file, only the `metric` is known."""
+        if not (path := run / "about.json").is_file():
+            return cls(metric)
+        try:
+            return cls(**read_json(path))
+        except TypeError as error:
+            raise InputError(f"{path} is not as it was written: {error}") from error

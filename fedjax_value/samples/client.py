@@ -1,0 +1,145 @@
+"""What a client can compute from its own samples, for any variant of Ripple Shapley.
+
+Directions and eigenvectors are flat vectors over the trainable leaves. Results for single samples
+come in an array of `capacity` rows, in the client's own order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fedjax_value.core import trees
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.samples.curvature import largest
+from fedjax_value.training.local import Batch, LocalTraining, Task
+
+_ROWS_AT_ONCE = 64
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClientSide:
+    """The clients' samples, how they train, and the global model of the round in question."""
+
+    local: LocalTraining
+    clients: Clients
+    params: PyTree
+    capacity: int = dataclasses.field(metadata=STATIC)
+
+    def curvature(
+        self, task: Task, update: PyTree, samples: int, limit: Any = None
+    ) -> Callable[[Array], Array]:
+        """v ↦ H_k·v at `params + update`, on a fixed draw of `samples`, or a traced `limit`.
+
+        The draw and the gradient are worked out once, however many products follow.
+        """
+        params = self.params if update is None else trees.shift(self.params, update)
+        batch = self._draw(task, samples)
+        if limit is not None:
+            batch = dataclasses.replace(batch, mask=batch.mask & (batch.mask.cumsum() <= limit))
+
+        def loss(trainable: PyTree) -> Array:
+            return self.local.losses(trainable, params, batch)[0].sum()
+
+        product = jax.linearize(jax.grad(loss), self.trainable(params))[1]
+        return lambda vector: trees.ravel(product(self._tree(vector)))
+
+    def replay(self, directions: Float[Array, "c d"], task: Task) -> Float[Array, "capacity c"]:
+        """Σ_steps (η/B) ∇ℓ(w_step, z)·direction for each sample, by training once more."""
+        tangents = jax.vmap(self._tree)(directions)
+
+        def earn(params: PyTree, batch: Batch) -> Array:
+            return jax.vmap(self.slopes, (None, None, 0), 1)(params, batch, tangents)
+
+        return self.accumulate(earn, task, (len(directions),))
+
+    def at_end(
+        self, directions: Float[Array, "c d"], item: tuple[Task, PyTree]
+    ) -> Float[Array, "capacity c"]:
+        """As `replay`, with every gradient taken near the final model, in one pass."""
+        return self.final_terms(item[0], self.update(*item), directions, jnp.array(True))
+
+    def push(self, item: tuple[Task, Array]) -> Float[Array, " d"]:
+        """−Σ_steps (η/B) ∇ℓ(w_step, z) for one sample: its part of the client's update."""
+        task, row = item
+
+        def watch(total: Array, params: PyTree, batch: Batch) -> Array:
+            mine = (batch.rows == row) & batch.mask
+            gradient = jax.grad(lambda p: (self.local.losses(p, params, batch)[0] * mine).sum())
+
+            def add() -> Array:
+                change = trees.ravel(gradient(self.trainable(params)))
+                return total - self.local.learning_rate * change
+
+            return jax.lax.cond(mine.any(), add, lambda: total)
+
+        zero = 0 * trees.ravel(self.trainable(self.params))
+        return self.local.run(self.params, self.clients, task, watch=watch, notes=zero)[1]
+
+    def update(self, task: Task, kept: PyTree) -> PyTree:
+        """The client's update. If it was not `kept`, the client trains once more."""
+        return self.local.update(self.params, self.clients, None, task) if kept is None else kept
+
+    def trainable(self, params: PyTree) -> PyTree:
+        """The leaves that directions and eigenvectors run over."""
+        return self.local.model.trainable_part(params)
+
+    def _tree(self, vector: Array) -> PyTree:
+        return trees.unravel(self.trainable(self.params), vector)
+
+    def _draw(self, task: Task, samples: int) -> Batch:
+        """Up to `samples` of the client's samples, without replacement."""
+        wide = dataclasses.replace(self.local, batch_size=min(samples, self.capacity))
+        return wide.batch(self.clients, task, jnp.zeros((), int), None)
+
+    def slopes(self, params: PyTree, batch: Batch, tangent: PyTree) -> Array:
+        """(η/B) ∇ℓ(z)·tangent for a whole batch, from one jvp and no per-sample gradient."""
+
+        def losses(trainable: PyTree) -> Array:
+            return self.local.losses(trainable, params, batch)[0]
+
+        return self.local.learning_rate * jax.jvp(losses, (self.trainable(params),), (tangent,))[1]
+
+    def accumulate(self, earn: Any, task: Task, shape: tuple[int, ...]) -> Array:
+        """Replay the client's training, and add up `earn(params, batch)` by sample."""
+
+        def watch(totals: Array, params: PyTree, batch: Batch) -> Array:
+            slots = jnp.where(batch.mask, batch.rows - task.start, self.capacity)
+            return totals.at[slots].add(earn(params, batch), mode="drop")
+
+        totals = jnp.zeros((self.capacity, *shape))
+        return self.local.run(self.params, self.clients, task, watch=watch, notes=totals)[1]
+
+    def before_last_step(self, task: Task, update: PyTree) -> PyTree:
+        """About where the last gradient was taken. The one step matters if there are few."""
+        part = 1 - 1 / jnp.maximum(self.local.steps(task.size), 1)
+        return trees.shift(self.params, jax.tree.map(lambda leaf: part * leaf, update))
+
+    def final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Array) -> Array:
+        """(ηS/n) ∇ℓ(last model, z)·direction for each sample, a slice of them at a time."""
+        steps, tangents = self.local.steps(task.size), [*map(self._tree, directions)]
+        params = self.before_last_step(task, update)
+        width = min(_ROWS_AT_ONCE, self.capacity)
+        # Forward mode has only forward convolutions, which a CPU runs fastest as they are.
+        native = dataclasses.replace(self.local.execution, patches=False)
+        objective = dataclasses.replace(self.local.objective, execution=native)
+
+        def add(part: Array, totals: Array) -> Array:
+            slots = part * width + jnp.arange(width)
+            rows = task.start + jnp.minimum(slots, task.size - 1)
+            data = trees.take((self.clients.x, self.clients.y), rows)
+            losses = functools.partial(objective.losses, params=params, data=data)
+            slopes = jax.linearize(losses, self.trainable(params))[1]
+            slots = jnp.where(slots < task.size, slots, self.capacity)
+            return totals.at[slots].set(jnp.stack([*map(slopes, tangents)], 1), mode="drop")
+
+        totals = jnp.zeros((self.capacity, len(tangents)))
+        slopes = jax.lax.fori_loop(0, largest(wanted * -(-task.size // width)), add, totals)
+        return trees.ratio(self.local.learning_rate * steps * slopes, task.size)

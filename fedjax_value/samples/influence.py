@@ -1,0 +1,298 @@
+"""Exact influence: the derivative of the validation loss in every sample's weight.
+
+After SGD-influence (Hara et al., 2019) and MAGIC (Ilyas and Engstrom, 2025). One reverse sweep
+goes back through the rounds, each replayed from its saved global model.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from fedjax_value.core import round, trees
+from fedjax_value.core.batching import batched_map
+from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.objective import Objective, as_validation
+from fedjax_value.core.records import STATIC, pytree
+from fedjax_value.core.round import Round
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.clients import Clients
+from fedjax_value.samples import optimizers
+from fedjax_value.samples.accounts import Accounts, Past, SampleValues, Stability
+from fedjax_value.samples.curvature import largest
+from fedjax_value.training.checkpoint import Store, as_checkpoint, fingerprint
+from fedjax_value.training.coalitions import changing_part
+from fedjax_value.training.fedavg import FedAvg, State
+from fedjax_value.training.history import Report, Run
+from fedjax_value.training.local import LocalTraining, Progress, Task
+from fedjax_value.training.loop import simulate
+from fedjax_value.training.valuation import Valuation
+
+# A client's local models are stored up to this size. Past it, they are recomputed in stretches.
+# On a CPU, recomputing is faster than a tape that leaves the cache.
+_TAPE_BYTES, _CPU_TAPE_BYTES = 2**28, 2**22
+
+
+def exact_influence(
+    fed: FedAvg,
+    params: PyTree,
+    clients: Clients,
+    validation_set: Any,
+    key: Array,
+    *,
+    rounds: int = 20,
+    target: str = "final",
+    on_round: Callable[[Report], Any] | None = None,
+    checkpoint: Any = None,
+) -> SampleValues:
+    """−∂target/∂weight for every sample, through the whole run and any Optax optimisers.
+
+    It is a derivative, not a Shapley value: the first-order rise in the target if the sample were
+    removed. It keeps one model for each round. If training diverges, it warns and gives NaN.
+
+    Args:
+        fed: From `fv.fedavg`. On the clients, Adam and its kin need `eps_root > 0`.
+        params: The first global model.
+        clients: The federation.
+        validation_set: `(x_val, y_val)`.
+        key: As in `fv.simulate`, which trains the same model from it.
+        rounds: How many rounds to run.
+        target: "final" is the validation loss after the last round. "trajectory" is its sum over
+            the rounds, which Ripple Shapley approximates.
+        on_round: Called with a `Report` after each round of the forward pass.
+        checkpoint: As in `fv.simulate`. Both passes are saved, each in a subfolder.
+    """
+    check_choice("target", target, ("final", "trajectory"))
+    local, params, data = fed.local, trees.as_arrays(params), as_validation(validation_set)
+    moving, floats = changing_part(fed, params, clients), trees.floats(params, params)
+    # Statistics reach the loss too, so they count as trainable here.
+    objective = Objective(local.model.differentiating(params, moving), local.loss, local.execution)
+    objective.check(params, data)
+    taken = optimizers.blank(fed, fed.init(params, key), moving)
+    local.execution.require(
+        check_count("rounds", rounds) * trees.num_bytes((moving, taken)),
+        f"the models of {rounds} rounds",
+        "run fewer rounds, or use fv.ripple_shapley",
+    )
+
+    forward = store = None
+    if checkpoint is not None:
+        forward = as_checkpoint(checkpoint).within("forward")
+        settings = {"rounds": rounds, "target": target, "validation": fingerprint(data)}
+        store = Store(as_checkpoint(checkpoint).within("reverse").including(**settings))
+        forward = dataclasses.replace(forward, at_end=True).including(**settings)
+
+    def watch(report: Report) -> None:  # What `on_round` returns is not kept.
+        if on_round:
+            on_round(report)
+
+    tape = _taping(moving, floats, taken, rounds, fed.cohort_size(len(clients)))
+    hooks = {"value": tape, "on_round": watch, "checkpoint": forward}
+    run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
+
+    accounts, stability = Accounts.start(clients, 1, rounds), _stability(fed, clients, run, data)
+    if not stability.holds(jnp.zeros(len(clients)), rounds):
+        return stability.judged(accounts.values(clients, run.params), rounds)
+
+    adjoint, of_state = (
+        objective.gradient(run.params, data),
+        optimizers.unfelt(run.state.server_state),
+    )
+    reverse, done = _Reverse.of(local, clients, params, accounts.capacity), 0
+    if store:
+        done, like = store.checkpoint.step, (accounts, round.hollow(floats, adjoint), of_state)
+        accounts, adjoint, of_state = store.load(like)[0]
+        adjoint = round.solid(adjoint)
+    for number in reversed(range(rounds - done)):
+        cohort, (part, shares, taken) = run.history[number].cohort, _row(run.result, number)
+        start, rest = State(trees.overlay(params, part), key, jnp.int32(number)), None
+        if taken is not None:
+            step = fed.server_step(dataclasses.replace(start, server_state=taken[0]))
+            adjoint, rest, of_state = optimizers.pulled_back(
+                step, taken[1], shares, adjoint, of_state
+            )
+        tasks = fed.tasks(start, clients, cohort)
+        past = Past(None, start.round, jnp.asarray(cohort), tasks, shares, None, None)
+        reverse = dataclasses.replace(reverse, local=fed.local_in(start.round))
+        work = Partial(_Reverse.client, reverse, start.params, adjoint)
+        earnings, changes = batched_map(work, tasks, local.execution, cost=past.cost)
+        accounts = accounts.credit(past, earnings)
+        direct = objective.gradient(start.params, data) if target == "trajectory" else None
+        adjoint = _before(adjoint, shares, changes, direct, rest)
+        if store and store.due(last=number == 0):
+            store.save(rounds - number, (accounts, round.hollow(floats, adjoint), of_state), [])
+
+    found = accounts.values(clients, run.params)
+    if local.optimizer is not None and not np.isfinite(found.values).all():
+        raise InputError(
+            "the derivative of training is not finite. Adam, RMSProp and their kin take a square "
+            "root at 0: pass eps_root > 0, as in optax.adam(1e-3, eps_root=1e-8). Otherwise "
+            "training is unstable: lower the learning rate"
+        )
+    return stability.judged(found, rounds)
+
+
+def _stability(fed: FedAvg, clients: Clients, run: Run, data: Any) -> Stability:
+    """From the models on the tape, and the last."""
+    (models, shares, _), sizes = run.result, np.asarray(clients.sizes)
+    taped = (trees.overlay(run.params, _row(models, number)) for number in range(len(shares)))
+    loss = functools.partial(fed.local.objective.value, data=data)
+    first, *losses = *map(loss, taped), loss(run.params)
+    stability = Stability.start(first)
+    for after, entry, own in zip(losses, run.history, np.asarray(shares), strict=True):
+        stability = stability.after(after, sizes[entry.cohort], own)
+    return stability
+
+
+def _taping(moving: PyTree, floats: PyTree, taken: Any, rounds: int, width: int) -> Valuation:
+    """Keeps each round's first model, less its frozen leaves; the shares; and `server.taken`."""
+
+    def init(params: PyTree, ids: Any) -> PyTree:
+        like = moving, jnp.zeros(width), taken
+        return jax.tree.map(lambda leaf: jnp.zeros((rounds, *leaf.shape), leaf.dtype), like)
+
+    def update(tape: PyTree, round: Round, key: Array) -> tuple[PyTree, None]:
+        part = trees.part_like(moving, round.params)
+        row = part, round.shares, taken and optimizers.taken(round, part)
+        return _put_in_place(tape, round.index, row), None
+
+    def recover(tape: PyTree, history: Any) -> PyTree:
+        """Older checkpoints have every float leaf, and the shares, in each round's notes."""
+        for number, entry in enumerate(history):
+            part = trees.part_like(moving, jax.tree.structure(floats).unflatten(entry.notes[0]))
+            tape = _put_in_place(tape, number, (part, entry.notes[1], None))
+        return tape
+
+    return Valuation(init, update, lambda tape: tape, follows=True, recover=recover)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reverse:
+    """Reverse-mode differentiation of a client's training, whose number of steps is traced.
+
+    JAX cannot reverse such a loop by itself, and a static length would pad every client to the
+    largest. The steps are cut into `stretches` of `length`, each recorded and then reversed. Under
+    `vmap`, a chunk's clients all go as far as the longest, and the steps to spare are not undone.
+    """
+
+    local: LocalTraining
+    clients: Clients
+    capacity: int = dataclasses.field(metadata=STATIC)
+    length: int = dataclasses.field(metadata=STATIC)
+    stretches: int = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def of(
+        cls, local: LocalTraining, clients: Clients, params: PyTree, capacity: int
+    ) -> "_Reverse":
+        steps = local.steps(int(np.diff(np.asarray(clients.offsets)).max()))
+        state = jax.eval_shape(local.start, params)[1:]
+        size = trees.num_bytes((local.moving_part(params, clients), state))
+        most = _CPU_TAPE_BYTES if local.execution.on_cpu else _TAPE_BYTES
+        room = min(most, local.execution.budget // 32) // size
+        length = min(steps, max(room, math.isqrt(steps)))
+        return cls(local, clients, capacity, length, -(-steps // length))
+
+    def client(
+        self, params: PyTree, adjoint: PyTree, task: Task
+    ) -> tuple[Float[Array, "capacity 1"], PyTree]:
+        """Pull `adjoint` back from the local model: to −weights, and to the global model."""
+        steps, moving = self.local.steps(task.size), self.local.moving_part(params, self.clients)
+        first = moving, *self.local.start(params)[1:]
+        longest = steps if self.local.execution.on_cpu else largest(steps)
+        count = -(-longest // self.length)
+
+        def advance(step: Array, progress: Progress) -> Progress:
+            batch = self.local.batch(self.clients, task, step, None)
+            return self.local.step_on(params, progress, batch)
+
+        def leap(stretch: Array, progress: Progress) -> Progress:
+            start = stretch * self.length
+            return jax.lax.fori_loop(start, start + self.length, advance, progress)
+
+        marks = _record(leap, first, count, self.stretches) if self.stretches > 1 else None
+
+        def undo_stretch(done: Array, carry: Any) -> Any:
+            stretch = count - 1 - done
+            start, origin = (
+                stretch * self.length,
+                first if marks is None else trees.take(marks, stretch),
+            )
+            length = jnp.minimum(longest - start, self.length)
+            tape = _record(lambda i, p: advance(start + i, p), origin, length, self.length)
+
+            def undo(done: Array, carry: Any) -> Any:
+                place = length - 1 - done
+                undone = self._undo(params, task, start + place, trees.take(tape, place), *carry)
+                if self.local.execution.on_cpu:
+                    return undone
+                return jax.tree.map(Partial(jnp.where, start + place < steps), undone, carry)
+
+            return jax.lax.fori_loop(0, length, undo, carry)
+
+        model, *rest = trees.floats(first, first)
+        seed = trees.cast_like(model, adjoint), *jax.tree.map(jnp.zeros_like, rest)
+        earnings, seed = jax.lax.fori_loop(0, count, undo_stretch, (jnp.zeros(self.capacity), seed))
+
+        def start(model: PyTree) -> PyTree:  # The optimiser, or FedProx, may copy the model.
+            started = self.local.start(trees.overlay(params, model))
+            return trees.floats(first, (model, *started[1:]))
+
+        return earnings[:, None], jax.vjp(start, model)[1](seed)[0]
+
+    def _undo(
+        self,
+        base: PyTree,
+        task: Task,
+        step: Array,
+        progress: Progress,
+        earnings: Array,
+        seed: PyTree,
+    ) -> tuple[Array, PyTree]:
+        batch = self.local.batch(self.clients, task, step, None)
+
+        def take_step(part: PyTree, weights: Array) -> PyTree:
+            weighted = dataclasses.replace(batch, weights=weights)
+            after = self.local.step_on(base, trees.overlay(progress, part), weighted)
+            return trees.floats(progress, after)
+
+        seed, slopes = jax.vjp(take_step, trees.floats(progress, progress), batch.weights)[1](seed)
+        slots = jnp.where(batch.mask, batch.rows - task.start, self.capacity)
+        return earnings.at[slots].add(-slopes, mode="drop"), seed
+
+
+def _record(move: Callable, start: PyTree, count: Array, room: int) -> PyTree:
+    """`start` and the next `count − 1` results of `move(i, state)`, in a stack of `room`."""
+
+    def extend(i: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        tape, state = carry
+        state = move(i - 1, state)
+        return _put(tape, i, state), state
+
+    tape = jax.tree.map(lambda leaf: jax.lax.empty((room, *leaf.shape), leaf.dtype), start)
+    return jax.lax.fori_loop(1, count, extend, (_put(tape, 0, start), start))[0]
+
+
+def _put(tape: PyTree, place: Any, state: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda t, s: jax.lax.dynamic_update_index_in_dim(t, s, place, 0), tape, state
+    )
+
+
+_put_in_place, _row = jax.jit(_put, donate_argnums=0), jax.jit(trees.take)
+
+
+@jax.jit
+def _before(adjoint: PyTree, shares: Array, changes: PyTree, *direct: PyTree) -> PyTree:
+    """The adjoint one round earlier. A round in which nobody counted passes it through."""
+    unmoved = jax.tree.map(lambda leaf: jnp.where(shares.any(), 0, leaf), adjoint)
+    parts = [trees.mix(shares, changes), unmoved, *(part for part in direct if part is not None)]
+    return jax.tree.map(lambda *leaves: sum(leaves), *parts)
