@@ -28,7 +28,7 @@ from fedjax_value.clients.duo import with_alpha
 from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.core.metrics import METRICS
-from fedjax_value.reports import client_files, folder, plots, scores, tables
+from fedjax_value.reports import folder, plots, scores, tables
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.history import Report, Run, closed
@@ -197,7 +197,7 @@ def _write_values(
             ledger = dataclasses.replace(ledger, average=ledger.total)
         found[method] = tables.values(ledger, samples, noisy)
         if result and method == "whole-run":
-            found[method] = client_files.values(result, noisy)
+            found[method] = tables.whole_run_values(result.table(), noisy)
         tables.write(found[method], out / f"values{suffix}.csv")
         tables.write(tables.history(run.history, method, ledger.ids), out / f"history{suffix}.csv")
     return found

@@ -14,7 +14,7 @@ from fedjax_value.cli.federation import Users
 from fedjax_value.clients.whole_run import retraining_shapley
 from fedjax_value.clients.whole_run.study import check_study
 from fedjax_value.core.checks import InputError, check_count
-from fedjax_value.reports import client_files, tables
+from fedjax_value.reports import tables
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.history import Run, closed
@@ -89,7 +89,7 @@ def add_values(
 
 def report(result: ClientValues, out: Path) -> None:
     """Write the ties, and say how sure the values are."""
-    tables.write(client_files.ties(result), out / "ties.csv")
+    tables.write(tables.ties(result.ties()), out / "ties.csv")
     conclude(result)
 
 

@@ -33,7 +33,7 @@ from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
 from fedjax_value.models.names import renamed
-from fedjax_value.reports import client_files, folder
+from fedjax_value.reports import folder, report
 from fedjax_value.reports.about import About
 from fedjax_value.training.checkpoint import Store
 from fedjax_value.training.history import Entry
@@ -138,7 +138,7 @@ def main(given: Score) -> None:
             options, model, validation, rounds, blank, Store(checkpoint), **scoring
         )
         figures |= history[-1].notes
-        values = client_files.write_rounds(
+        values = report.write_rounds(
             history, options.method or method.name, ledger, [*sizes.values()], out
         )
         console.show_best_and_worst(values, f"Best and worst clients, by {options.method}")

@@ -10,7 +10,7 @@ from fedjax_value.clients.tables import predictions
 from fedjax_value.clients.tables.study import Source, TableOptions
 from fedjax_value.data.tables.columns import summary
 from fedjax_value.data.tables.rows import split
-from fedjax_value.reports import client_files, folder
+from fedjax_value.reports import folder, tables
 from fedjax_value.reports.table_values import TableValues, check_payable
 
 _SHOWN = 5
@@ -73,7 +73,7 @@ def _show(result: TableValues, budget: float | None) -> None:
         kept = kept.drop(columns=["file"] * (kept["file"].nunique() == 1))
         console.show_table(kept.nsmallest(_SHOWN, "value"), "The least helpful rows")
         console.show_agreement(result.about)
-    table, paid = client_files.values(result), {}
+    table, paid = tables.whole_run_values(result.table()), {}
     if budget is not None:
         paid["payout"] = result.payouts(budget).map("{:,.2f}".format).set_axis(table.index)
     console.show_best_and_worst(table, "What each client's data was worth", each=15, **paid)

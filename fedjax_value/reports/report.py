@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ from fedjax_value.reports import plots, scores, tables
 from fedjax_value.reports.about import About
 from fedjax_value.reports.files import STATEMENTS
 from fedjax_value.samples.accounts import DIVERGED
+from fedjax_value.training.history import Entry
 from fedjax_value.training.methods import METHODS, QUESTIONS, Method
+from fedjax_value.training.valuation import Ledger
 
 _PICTURES = ("accuracy", "partition", "images", "samples", "suspects", "detection")
 _ENDS = 10
@@ -99,6 +102,17 @@ def write(run: Path, record: dict[str, Any]) -> Path:
             name = re.sub(r"\W+", "-", client["client"])[:40].strip("-")
             (run / STATEMENTS / f"{position:03}-{name}.html").write_text(page, encoding="utf-8")
     return path
+
+
+def write_rounds(
+    history: Sequence[Entry], method: str, ledger: Ledger, samples: Any, out: Path
+) -> pd.DataFrame:
+    """Write the tables and the plot of rounds that were trained elsewhere. Gives `values.csv`."""
+    tables.write(values := tables.values(ledger, samples), out / "values.csv")
+    tables.write(tables.rounds(history, method), out / "rounds.csv")
+    tables.write(tables.history(history, method, ledger.ids), out / "history.csv")
+    plots.values(values, out / "values.png", f"Who helped, by {method}")
+    return values
 
 
 def _pages() -> jinja2.Environment:

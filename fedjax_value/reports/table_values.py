@@ -101,12 +101,9 @@ class TableValues(ClientValues):
 
     def write(self, name: str, out: Path) -> None:
         """Write the tables and the plot."""
-        super()._write(name, out)
+        super().write(name, out)
         for stem, table in self.tables.items():
             tables.write(table, out / f"{stem}.csv")
-
-    def _write(self, name: str, out: Path) -> None:
-        self.write(name, out)
 
     def _record(self, config: dict[str, Any], name: str) -> dict[str, Any]:
         return folder.new_record(

@@ -43,6 +43,18 @@ def values(ledger: Ledger, samples: Any, noisy: Any = None) -> pd.DataFrame:
     )
 
 
+def whole_run_values(result: pd.DataFrame, noisy: Any = None) -> pd.DataFrame:
+    """The same from a whole run's `table()`, whose other columns follow. `total` is its `value`."""
+    table = result.reset_index()
+    table = table.assign(noisy=flags(noisy), total=table["value"])
+    return table[[*VALUE_COLUMNS, *table.columns.drop(VALUE_COLUMNS)]]
+
+
+def ties(pairs: Sequence[tuple[Id, Id]]) -> pd.DataFrame:
+    """The pairs that cannot be told apart."""
+    return pd.DataFrame(pairs, columns=["client", "other"])
+
+
 def flags(noisy: Any) -> Any:
     """A column of 0, 1 or nothing."""
     return None if noisy is None else pd.array(list(noisy), "Int64")

@@ -113,7 +113,7 @@ class Values:
             config["budget"] = to_cents(budget) / 100
         record = self._record(config, name)
         with run_folder.writing(out, record, overwrite) as (scratch, _):
-            self._write(record["data"]["name"], scratch)
+            self.write(record["data"]["name"], scratch)
             if budget is not None:
                 tables.write(tables.amounts(self.ids, self.values, budget), scratch / "payouts.csv")
             self.about.write(scratch)
@@ -126,14 +126,14 @@ class Values:
         command = "value_clients" if config["method"] == "whole-run" else "value_round"
         return folder.new_record(command, config, name, None)
 
-    def _write(self, name: str, out: Path) -> None:
-        from fedjax_value.reports import client_files
+    def write(self, name: str, out: Path) -> None:
+        from fedjax_value.reports import report
 
         method, cohort = dict(self.settings)["method"], np.arange(len(self.ids))
         notes = {"metric_before": self.about.baseline, "metric_after": self.about.joint}
         entry = Entry(cohort, {method: self.estimate}, np.nan, notes)
         ledger = Ledger.start(self.ids, beta=0).record(self.estimate)
-        client_files.write_rounds([entry], method, ledger, self.table()["samples"], out)
+        report.write_rounds([entry], method, ledger, self.table()["samples"], out)
 
     def __repr__(self) -> str:
         about, method = self.about, dict(self.settings)["method"]
@@ -150,7 +150,7 @@ class ClientValues(Values):
     """What each client's data was worth: the values to pay by.
 
     `estimate` is as `fv.WholeRunStudy.estimate` gives it. `about` has the baseline, the cost,
-    `advice` on what would shrink the errors most, and the `failed_checks`. `game` is the stand-in,
+    `advice` on what would shrink the errors most, and the `failed_checks`. `game` is the surrogate,
     for other estimators, such as `fv.banzhaf`.
     """
 
@@ -211,10 +211,13 @@ class ClientValues(Values):
         pairs = np.argwhere(np.triu(~self._distinct() & counted & counted[:, None], 1))
         return [(self.ids[first], self.ids[second]) for first, second in pairs]
 
-    def _write(self, name: str, out: Path) -> None:
-        from fedjax_value.reports import client_files
+    def write(self, name: str, out: Path) -> None:
+        from fedjax_value.reports import plots, tables
 
-        client_files.write_whole_run(self, name, out)
+        tables.write(table := tables.whole_run_values(self.table()), out / "values.csv")
+        tables.write(tables.ties(self.ties()), out / "ties.csv")
+        title = f"What each client's data was worth\n{name}".strip()
+        plots.intervals(table, out / "values.png", title, self.about.title)
 
     def __repr__(self) -> str:
         about, shown = self.about, ["value", "stderr", "rank", "samples", "share"]
