@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 from fedjax_value.core import round, trees
 from fedjax_value.core.batching import power_of_two
 from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
-from fedjax_value.core.objective import Objective
 from fedjax_value.core.records import STATIC, Id, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
@@ -242,11 +241,3 @@ class Stability:
         if is_concrete(stable):
             warnings.warn(DIVERGED, ValuationWarning, stacklevel=3)
         return dataclasses.replace(found, diverged=is_concrete(stable), **parts)
-
-
-def checked(
-    found: SampleValues, objective: Objective, first: PyTree, data: Any, rounds: int
-) -> SampleValues:
-    """`Stability.judged` for a run of which only the first and the last model are known."""
-    start, end = (objective.value(trees.as_arrays(p), data) for p in (first, found.params))
-    return dataclasses.replace(Stability.start(start), highest=end).judged(found, rounds)

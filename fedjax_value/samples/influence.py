@@ -16,6 +16,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from fedjax_value import migrations
 from fedjax_value.core import round, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_choice, check_count
@@ -82,18 +83,20 @@ def exact_influence(
         "run fewer rounds, or use fv.ripple_shapley",
     )
 
+    tape = _taping(moving, taken, rounds, fed.cohort_size(len(clients)))
     forward = store = None
     if checkpoint is not None:
         forward = as_checkpoint(checkpoint).within("forward")
         settings = {"rounds": rounds, "target": target, "validation": fingerprint(data)}
         store = Store(as_checkpoint(checkpoint).within("reverse").including(**settings))
         forward = dataclasses.replace(forward, at_end=True).including(**settings)
+        start = fed, fed.init(params, key), clients
+        forward = migrations.influence_checkpoint(forward, start, tape)
 
     def watch(report: Report) -> None:  # What `on_round` returns is not kept.
         if on_round:
             on_round(report)
 
-    tape = _taping(moving, floats, taken, rounds, fed.cohort_size(len(clients)))
     hooks = {"value": tape, "on_round": watch, "checkpoint": forward}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
 
@@ -151,7 +154,7 @@ def _stability(fed: FedAvg, clients: Clients, run: Run, data: Any) -> Stability:
     return stability
 
 
-def _taping(moving: PyTree, floats: PyTree, taken: Any, rounds: int, width: int) -> Valuation:
+def _taping(moving: PyTree, taken: Any, rounds: int, width: int) -> Valuation:
     """Keeps each round's first model, less its frozen leaves; the shares; and `server.taken`."""
 
     def init(params: PyTree, ids: Any) -> PyTree:
@@ -163,14 +166,7 @@ def _taping(moving: PyTree, floats: PyTree, taken: Any, rounds: int, width: int)
         row = part, round.shares, taken and optimizers.taken(round, part)
         return _put_in_place(tape, round.index, row), None
 
-    def recover(tape: PyTree, history: Any) -> PyTree:
-        """Older checkpoints have every float leaf, and the shares, in each round's notes."""
-        for number, entry in enumerate(history):
-            part = trees.part_like(moving, jax.tree.structure(floats).unflatten(entry.notes[0]))
-            tape = _put_in_place(tape, number, (part, entry.notes[1], None))
-        return tape
-
-    return Valuation(init, update, lambda tape: tape, follows=True, recover=recover)
+    return Valuation(init, update, lambda tape: tape, follows=True)
 
 
 @pytree

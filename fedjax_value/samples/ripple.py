@@ -1,20 +1,17 @@
 """Ripple Shapley (Zeng et al.), and two variants of ours: every sample's value from one run."""
 
 import dataclasses
-import json
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from fedjax_value import migrations
 from fedjax_value.core import trees
 from fedjax_value.core.checks import (
     InputError,
-    ValuationWarning,
     check_choice,
     check_count,
     is_concrete,
@@ -24,13 +21,13 @@ from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.samples import accounts, corrected, published, sweep
+from fedjax_value.samples import corrected, published, sweep
 from fedjax_value.samples.accounts import SampleValues, check_plain_server
 from fedjax_value.samples.window import Options, RippleState
-from fedjax_value.training.checkpoint import Checkpoint, Store, as_checkpoint, fingerprint
+from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State
-from fedjax_value.training.history import Entry, Report
-from fedjax_value.training.loop import settings_of, simulate
+from fedjax_value.training.history import Report
+from fedjax_value.training.loop import simulate
 from fedjax_value.training.methods import declare
 from fedjax_value.training.valuation import Valuation
 
@@ -199,14 +196,11 @@ def ripple_shapley(
     method = ripple(
         fed, validation_set, depth=depth, rank=rank, subspace=subspace, variant=variant, **options
     )
-    earlier = checkpoint is not None and _is_superseded(as_checkpoint(checkpoint))
-    unchecked = earlier and variant == "published"  # Its state has no record of the losses.
     # No earlier state is read again, so each step may use up the one before.
     method = dataclasses.replace(method, in_place=True)
 
     def init(params: PyTree, _: Any) -> RippleState:
-        state = method.init(fed.init(params, key), clients, rounds=rounds)
-        return dataclasses.replace(state, stability=None) if unchecked else state
+        return method.init(fed.init(params, key), clients, rounds=rounds)
 
     def update(state: RippleState, round: Round, _: Array) -> tuple[RippleState, None]:
         return method.step(state, clients, round, fed.aggregate(state.server, round)), None
@@ -216,38 +210,10 @@ def ripple_shapley(
         settings = {name: getattr(method, name) for name in _SETTINGS}
         data = fingerprint((method.data, method.held_out, method.track))
         checkpoint = as_checkpoint(checkpoint).including(rounds=rounds, validation=data, **settings)
-        if earlier and not unchecked:
-            seen = settings_of(fed, fed.init(params, key), clients, None, {})
-            checkpoint, on_round = _from_the_start(checkpoint, seen, on_round)
-        checkpoint = checkpoint.including(superseded=unchecked)
+        start = fed, fed.init(params, key), clients
+        checkpoint, on_round = migrations.ripple_checkpoint(
+            checkpoint, start, value, method.data, on_round
+        )
     hooks = {"value": value, "on_round": on_round, "checkpoint": checkpoint}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
-    found = dataclasses.replace(run.result, history=run.history)
-    if unchecked:
-        return accounts.checked(found, fed.local.objective, params, method.data, rounds)
-    return found
-
-
-def _is_superseded(checkpoint: Checkpoint) -> bool:
-    """Whether it is from before today's formulas. An unreadable one is for the store to name."""
-    record = Path(checkpoint.path, str(checkpoint.step), "record", "metadata")
-    try:
-        return bool(json.loads(record.read_bytes())["config"].get("superseded", True))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return False
-
-
-def _from_the_start(
-    checkpoint: Checkpoint, settings: dict[str, Any], on_round: Callable[[Report], Any] | None
-) -> tuple[Checkpoint, Callable[[Report], Any]]:
-    """A checkpoint within the old one, and an `on_round` that gives the saved rounds' notes."""
-    log = Store(checkpoint.including(**settings)).load(None)[1]
-    notes = [Entry.from_log(entry).notes for entry in log]
-    message = f"{checkpoint.path} has values by earlier formulas: all are computed again"
-    warnings.warn(message, ValuationWarning, stacklevel=3)
-
-    def noted(report: Report) -> Any:
-        number = int(report.round.index)
-        return notes[number] if number < len(notes) else on_round and on_round(report)
-
-    return checkpoint.within("revalued"), noted
+    return dataclasses.replace(run.result, history=run.history)

@@ -106,13 +106,10 @@ class Store:
         self.saved_at = time.monotonic()
         stopping.expect_saves()
 
-    def load(
-        self, like: PyTree, state: PyTree = None, *, optional: bool = False
-    ) -> tuple[PyTree, Any, PyTree]:
+    def load(self, like: PyTree, state: PyTree = None) -> tuple[PyTree, Any, PyTree]:
         """The saved tree, log and valuation's state, with the companions set.
 
-        With nothing saved, they are `like`, None and `state`. An `optional` state that the
-        checkpoint lacks is None. Without either, only the log is read.
+        With nothing saved, they are `like`, None and `state`. Without either, only the log is read.
         """
         if (self.path / "0").exists():  # Our steps start at 1, and Orbax would delete it as old.
             raise InputError(f"{self.path} holds a 0 that is no checkpoint: choose another folder")
@@ -132,8 +129,6 @@ class Store:
         log = serialization.msgpack_restore(arrays["log"].tobytes())
         if like is None and state is None:
             return None, log, None
-        if optional and len(record["shapes"]) == len(jax.tree.leaves(self._whole(like, None))):
-            state = None
         leaves, structure = jax.tree.flatten(self._whole(like, state))
         # A leaf that is empty now, as a frozen one is, may have been saved whole.
         pairs = zip(record["shapes"], _shapes(leaves), strict=False)

@@ -132,11 +132,8 @@ def simulate(
 
 def resume(store: Store, like: PyTree, tracker: Tracker) -> tuple[PyTree, Tracker, list[Entry]]:
     """What the store holds of a valued run, or else its beginning."""
-    recover = tracker.valuation.recover
-    tree, log, state = store.load(like, tracker.state, optional=recover is not None)
+    tree, log, state = store.load(like, tracker.state)
     history = [*map(Entry.from_log, log or [])]
-    if recover and state is None:
-        state = recover(tracker.state, history)
     return tree, tracker.resumed(state, history), history
 
 

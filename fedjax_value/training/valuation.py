@@ -136,8 +136,6 @@ class Valuation:
             samples or that the policy does not score, and cannot drive a policy.
         settings: What a checkpoint knows it by, as JSON. Without them, it goes by the source of
             its functions, and the plain settings that they close over.
-        recover: `recover(state, history) -> state` rebuilds the state for a checkpoint that has
-            none, since its run had a plain function as `value`. Without it, that is refused.
 
     >>> import jax, numpy as np, fedjax_value as fv
     >>> attendance = fv.Valuation(
@@ -158,7 +156,6 @@ class Valuation:
     enrol: Callable[[Any, Sequence[Id]], Any] | None = None
     follows: bool = False
     settings: Mapping[str, Any] | None = None
-    recover: Callable[[Any, Sequence[Any]], Any] | None = None
 
 
 def as_valuation(value: Valuation | Value | None) -> Valuation:
