@@ -31,9 +31,8 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.corruptions import Corrupt
 from fedjax_value.games.outside import Outside
-from fedjax_value.models.copies import check_copies, check_not_overwritten
 from fedjax_value.models.lora import as_products
-from fedjax_value.models.names import matched
+from fedjax_value.models.saved import check_copies, check_not_overwritten, matched
 from fedjax_value.reports.about import About
 from fedjax_value.reports.attribution import Attribution
 from fedjax_value.reports.values import ClientValues, Values

@@ -16,7 +16,7 @@ from fedjax_value.core.checks import check_count, check_range
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.data.sources import Dataset
 from fedjax_value.training.fedavg import share_of
-from fedjax_value.training.history import closed
+from fedjax_value.training.history import with_final_estimates
 from fedjax_value.training.loop import simulate
 from fedjax_value.training.valuation import Policy
 
@@ -114,7 +114,7 @@ class Retrainer:
             hooks: Any = {"corrupt": users.corrupt, "value": value, "beta": self.options.beta}
             checkpoint = self.store.checkpoint if saved else None
             done = simulate(*start, rounds=rounds, checkpoint=checkpoint, **hooks)
-            return closed(done, done.result[0]), done.result[1]
+            return with_final_estimates(done, done.result[0]), done.result[1]
 
         run(1, saved=False)  # Compiles, so that the times below are of the work alone.
         done, seconds = run(rounds, saved=True)

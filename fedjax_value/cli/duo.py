@@ -31,7 +31,7 @@ from fedjax_value.core.metrics import METRICS
 from fedjax_value.reports import folder, plots, scores, tables
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import Checkpoint
-from fedjax_value.training.history import Report, Run, closed
+from fedjax_value.training.history import Report, Run, with_final_estimates
 from fedjax_value.training.loop import simulate
 from fedjax_value.training.methods import METHODS, answering
 from fedjax_value.training.valuation import Ledger
@@ -183,7 +183,7 @@ def _train(
             *start, federation.key, value=value, on_round=on_round, beta=options.beta, **common
         )
     at_end, seconds = run.result
-    return closed(run, at_end), seconds
+    return with_final_estimates(run, at_end), seconds
 
 
 def _write_values(

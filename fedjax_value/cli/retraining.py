@@ -17,7 +17,7 @@ from fedjax_value.core.checks import InputError, check_count
 from fedjax_value.reports import tables
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import Checkpoint
-from fedjax_value.training.history import Run, closed
+from fedjax_value.training.history import Run, with_final_estimates
 from fedjax_value.training.methods import answering
 
 _TIES_SHOWN = 6
@@ -83,7 +83,7 @@ def add_values(
                 )
                 estimate = result.estimate
         seconds[name] = time.perf_counter() - began
-        run = closed(run, {name: dataclasses.replace(estimate, info={})})
+        run = with_final_estimates(run, {name: dataclasses.replace(estimate, info={})})
     return run, result
 
 

@@ -32,7 +32,7 @@ from fedjax_value.data.sources.weights import load_weights
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
-from fedjax_value.models.names import renamed
+from fedjax_value.models.saved import renamed
 from fedjax_value.reports import folder, report
 from fedjax_value.reports.about import About
 from fedjax_value.training.checkpoint import Store

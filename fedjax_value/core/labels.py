@@ -30,10 +30,10 @@ from fedjax_value.core.trees import ratio, widen
 
 # The share of the targets' standard deviation that a step of their float type may be.
 _MOST_ROUNDING = 2e-3
-RIVALS = 16
+TOP_K = 16
 """How many a stand-in keeps."""
 
-FEWEST_CLASSES = 4 * RIVALS
+FEWEST_CLASSES = 4 * TOP_K
 """With fewer, nothing is reduced."""
 
 Leads = Float[Array, "*rows rivals+2"]
@@ -159,7 +159,7 @@ def _faults(form: Layout, y: Any) -> tuple[Any, Any, Any, Any]:
     )
 
 
-def rivals(outputs: Any, y: Any, count: int) -> Int[Array, "*rows count"]:
+def top_classes(outputs: Any, y: Any, count: int) -> Int[Array, "*rows count"]:
     """For each label, the other classes with the largest logits."""
     logits, y = labelled(outputs, y)
     logits = jnp.nan_to_num(widen(logits))  # Even a masked class must come before the label.
@@ -168,7 +168,7 @@ def rivals(outputs: Any, y: Any, count: int) -> Int[Array, "*rows count"]:
     return found.reshape(*y.shape, count)
 
 
-def leads(outputs: Any, y: Any, rivals: Int[Array, "*rows count"]) -> Leads:
+def logit_gaps(outputs: Any, y: Any, rivals: Int[Array, "*rows count"]) -> Leads:
     """The lead of each rival, the largest of the rest's, and the log-sum of the rest's."""
     logits, y = labelled(outputs, y)
     logits, label = widen(logits), jnp.maximum(y, 0).astype(int)[..., None]
@@ -178,10 +178,10 @@ def leads(outputs: Any, y: Any, rivals: Int[Array, "*rows count"]) -> Leads:
     largest, summed = rest.max(-1, keepdims=True), jax.nn.logsumexp(rest, -1, keepdims=True)
     earlier = jnp.arange(logits.shape[-1]) < label
     loses = ((logits == apart[..., :1]) & earlier).any(-1)
-    return leads_of(jnp.concatenate([apart, largest, summed], -1), loses, y)
+    return gaps_of(jnp.concatenate([apart, largest, summed], -1), loses, y)
 
 
-def leads_of(columns: Float[Array, "*rows rivals+3"], loses: Array, y: Array) -> Leads:
+def gaps_of(columns: Float[Array, "*rows rivals+3"], loses: Array, y: Array) -> Leads:
     """From the logits of the label and of each rival, and the rest's largest and log-sum.
 
     `loses` marks the labels that tie with an earlier class.
@@ -191,12 +191,12 @@ def leads_of(columns: Float[Array, "*rows rivals+3"], loses: Array, y: Array) ->
     return jnp.where(y[..., None] >= 0, found, 0)
 
 
-def accuracy(leads: Leads, y: Any) -> Array:
+def gap_accuracy(leads: Leads, y: Any) -> Array:
     """`fv.accuracy` of the logits."""
     return _mean((leads[..., :-1] < 0).all(-1), y)
 
 
-def negative_loss(leads: Leads, y: Any) -> Array:
+def gap_negative_loss(leads: Leads, y: Any) -> Array:
     """`fv.negative_loss` of the logits."""
     return -_mean(jax.nn.logsumexp(leads.at[..., -2].set(0), -1), y)
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from fedjax_value.core import labels
 from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.labels import area_under_curves
-from fedjax_value.core.model import SOFTMAX, Model, forward, traced
+from fedjax_value.core.model import SOFTMAX, Model, forward, last_activation
 from fedjax_value.core.trees import PyTree, along_rows, is_float, length, ratio, widen
 
 Loss = Callable[[Any, Any], Array]
@@ -118,7 +118,10 @@ def negative_loss(outputs: Logits, y: Any, *, weights: Any = None) -> Score:
 BUILT_IN = (cross_entropy, accuracy, negative_loss, balanced_accuracy, macro_f1, auroc)
 """The scores whose labels are known to be class numbers."""
 REGRESSION = (squared_error, r_squared, negative_squared_error)
-REDUCED: dict[Metric, Metric] = {accuracy: labels.accuracy, negative_loss: labels.negative_loss}
+REDUCED: dict[Metric, Metric] = {
+    accuracy: labels.gap_accuracy,
+    negative_loss: labels.gap_negative_loss,
+}
 """The metrics that a few numbers for each label suffice for, and their forms on those."""
 
 
@@ -225,7 +228,7 @@ def check_labels(score: Callable, model: Model, params: PyTree, x: Any, y: Any) 
     check_order(score)
     if score in (*BUILT_IN, *REGRESSION):
         outputs = output_shapes(model, params, x)
-        probe = functools.partial(traced, model, params, x)
+        probe = functools.partial(last_activation, model, params, x)
         check_outputs(score, outputs, x, y, probe)
 
 

@@ -129,7 +129,7 @@ def as_model(model: Model | Apply) -> Model:
     return Model(model)
 
 
-def suggested(outputs: Any, one_logit: bool) -> str | None:
+def activation_of(outputs: Any, one_logit: bool) -> str | None:
     """The activation whose range holds all these outputs, if any. NaN is passed over."""
     z = np.asarray(outputs, np.float32)
     if not (z > 0).any():
@@ -139,13 +139,13 @@ def suggested(outputs: Any, one_logit: bool) -> str | None:
     return SIGMOID if one_logit or (np.abs(z.sum(-1) - 1) > 0.02).any() else SOFTMAX
 
 
-def probed(run: Callable[[PyTree], Any], params: PyTree, one_logit: bool) -> str | None:
+def probe_activation(run: Callable[[PyTree], Any], params: PyTree, one_logit: bool) -> str | None:
     """The last activation of `run(params)`. Most models that have none are run once."""
     seen, found = [], None
     for own in _perturbed(params):
         with np.errstate(all="ignore"):
             seen.append(trees.as_numpy(logits_of(run(own))).astype(np.float32))
-        if (found := suggested(seen, one_logit)) is None and np.any(seen):
+        if (found := activation_of(seen, one_logit)) is None and np.any(seen):
             return None
     finite = (every := np.array(seen))[np.isfinite(every)]
     if not finite.size or not np.ptp(finite):
@@ -154,8 +154,8 @@ def probed(run: Callable[[PyTree], Any], params: PyTree, one_logit: bool) -> str
     return None if found == LOG_SIGMOID and not (every[1:] > -1e-6).any() else found
 
 
-def traced(model: Model, params: PyTree, x: PyTree, one_logit: bool) -> str | None:
-    """`probed` for a JAX model, also under `jit`.
+def last_activation(model: Model, params: PyTree, x: PyTree, one_logit: bool) -> str | None:
+    """`probe_activation` for a JAX model, also under `jit`.
 
     A model that ends in a layer is not run, so nothing is compiled for it.
     """
@@ -170,7 +170,7 @@ def traced(model: Model, params: PyTree, x: PyTree, one_logit: bool) -> str | No
             (params, x),
         )
         x = trees.take(x, slice(ROWS))
-        return probed(lambda own: forward(model, own, x), params, one_logit)
+        return probe_activation(lambda own: forward(model, own, x), params, one_logit)
 
 
 _program = jax.make_jaxpr(forward, static_argnums=0)

@@ -26,7 +26,7 @@ class _Zeros(np.ndarray):
         return jnp.asarray(self).at
 
 
-def spelled_out(params: PyTree, sent: PyTree, stacked: tuple[int, ...]) -> PyTree:
+def with_zeros(params: PyTree, sent: PyTree, stacked: tuple[int, ...]) -> PyTree:
     """`sent`, with zeros in place of None. `stacked` is the leading axes of its leaves."""
 
     def fill(leaf: Any, update: Any) -> Any:
@@ -40,8 +40,8 @@ def spelled_out(params: PyTree, sent: PyTree, stacked: tuple[int, ...]) -> PyTre
     return jax.tree.map(fill, params, sent)
 
 
-def left_out(updates: PyTree) -> PyTree:
-    """The inverse of `spelled_out`."""
+def without_zeros(updates: PyTree) -> PyTree:
+    """The inverse of `with_zeros`."""
 
     def spelled(leaf: Any) -> bool:
         # Arithmetic on the zeros keeps their type, but gives them memory of their own.
@@ -50,7 +50,7 @@ def left_out(updates: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: None if spelled(leaf) else leaf, updates)
 
 
-def hollow(tree: PyTree, part: PyTree) -> PyTree:
+def with_placeholders(tree: PyTree, part: PyTree) -> PyTree:
     """`part`, with an empty array for each leaf that only `tree` has.
 
     This is the form for a state that is saved. A checkpoint lists leaves by position, and one from
@@ -59,8 +59,8 @@ def hollow(tree: PyTree, part: PyTree) -> PyTree:
     return jax.tree.map(lambda _, leaf: np.zeros(0, "f4") if leaf is None else leaf, tree, part)
 
 
-def solid(tree: PyTree) -> PyTree:
-    """The inverse of `hollow`."""
+def without_placeholders(tree: PyTree) -> PyTree:
+    """The inverse of `with_placeholders`."""
     return jax.tree.map(lambda leaf: None if leaf.shape == (0,) else leaf, tree)
 
 
@@ -108,11 +108,11 @@ def _updates(round: Round) -> PyTree:
     held = vars(round)["updates"]
     if held is None or len(jax.tree.leaves(held)) == len(jax.tree.leaves(round.params)):
         return held
-    return spelled_out(round.params, held, np.shape(round.cohort))
+    return with_zeros(round.params, held, np.shape(round.cohort))
 
 
 # The field is stored, and passed through `jit`, without the zeros that it shows.
-Round.updates = property(_updates, lambda round, new: assign(round, updates=left_out(new)))
+Round.updates = property(_updates, lambda round, new: assign(round, updates=without_zeros(new)))
 
 
 @pytree

@@ -1,8 +1,11 @@
 """A federation's samples, stored once and flat."""
 
+import ctypes
 import dataclasses
 import functools
 import json
+import math
+import platform
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +16,11 @@ from jaxtyping import Array, Int
 
 from fedjax_value.core import execution, trees
 from fedjax_value.core.checks import InputError, check_samples
-from fedjax_value.core.moving import moved
 from fedjax_value.core.records import STATIC, Id, Roster, pytree
 from fedjax_value.core.trees import PyTree
+
+_ALIGNMENT = 64  # XLA's, in bytes.
+_RELEASED_AT_ONCE = 2**27
 
 
 @pytree
@@ -55,7 +60,7 @@ class Clients:
         structure = jax.tree.structure(next(iter(filled.values()))[0])
         columns = [*map(list, zip(*(jax.tree.leaves(x) for x, _ in filled.values()), strict=True))]
         del datasets, filled  # So that `columns` alone holds what the caller does not.
-        x = trees.as_arrays(structure.unflatten(map(moved, columns)))
+        x = trees.as_arrays(structure.unflatten(map(_moved, columns)))
         return cls(x, y, jnp.asarray(np.cumsum([0, *sizes]), jnp.int32), roster)
 
     def across_processes(self) -> "Clients":
@@ -117,6 +122,24 @@ def _owners(offsets: Array, count: int) -> Array:
 
 def _joined(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
+
+
+def _moved(parts: list[np.ndarray]) -> np.ndarray:
+    """Their concatenation, which JAX on a CPU takes over without a copy. `parts` is emptied."""
+    dtype = np.result_type(*{part.dtype for part in parts})
+    if dtype.kind in "OSU":  # JAX takes none of these, and the caller says so.
+        return np.concatenate(parts)
+    dtype, end = np.dtype(jax.dtypes.canonicalize_dtype(dtype)), sum(map(len, parts))
+    shape = end, *parts[0].shape[1:]
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    whole, kept = np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT), end
+    while parts:
+        end -= len(part := parts.pop())
+        whole[end : end + len(part)] = part
+        if whole[end:kept].nbytes > _RELEASED_AT_ONCE and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # It would keep the parts' memory to itself.
+            kept = end
+    return whole
 
 
 def _check_alike(datasets: dict[Id, tuple[Any, Any]]) -> None:

@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
-from fedjax_value.models.names import renamed
+from fedjax_value.models.saved import renamed
 
 Arrays = dict[str, np.ndarray]
 

@@ -22,9 +22,8 @@ from fedjax_value.flower import servers
 from fedjax_value.flower.servers import Arrays, align, as_dict, as_sent, form_of, model_of, only
 from fedjax_value.games.base import require
 from fedjax_value.games.outside import Outside
-from fedjax_value.models.flax import is_a
-from fedjax_value.models.host import change
-from fedjax_value.models.names import renamed
+from fedjax_value.models.host import change, is_a
+from fedjax_value.models.saved import renamed
 from fedjax_value.training.fedavg import State, Stream
 from fedjax_value.training.methods import named
 from fedjax_value.training.outside import gather_round, trimmed, trimmed_round

@@ -17,7 +17,7 @@ from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.flower import servers
 from fedjax_value.flower.servers import Arrays, align, as_dict, only
 from fedjax_value.games.outside import Outside
-from fedjax_value.models.names import renamed
+from fedjax_value.models.saved import renamed
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.signatures import described

@@ -113,7 +113,7 @@ class MixtureGame(BaseGame):
         return self.reducible and math.prod(logits_of(self.output_shapes).shape) > _MOST_OUTPUTS
 
     def reduced(self, rivals: int) -> "MixtureGame":
-        """If `reducible`: the same values, with `reduced.leads` for outputs.
+        """If `reducible`: the same values, with `labels.logit_gaps` for outputs.
 
         The rivals are those of the full coalition's model.
         """
@@ -200,11 +200,11 @@ class OutputGame(MixtureGame):
         """With no parameters at hand, outputs that look like probabilities are extrapolated."""
 
         def probe(one_logit: bool) -> str | None:
-            found = model.suggested(stack, one_logit) if is_concrete(stack) else None
+            found = model.activation_of(stack, one_logit) if is_concrete(stack) else None
             if found not in (model.SIGMOID, model.SOFTMAX):
                 return None
             active = np.asarray(self.active)
-            return model.probed(
+            return model.probe_activation(
                 lambda weights: self.outputs((weights * active)[None]),
                 np.zeros(self.num_players, np.float32),
                 one_logit,

@@ -11,9 +11,9 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.round import RoundGame, host_game
 from fedjax_value.models import lora
-from fedjax_value.models.flax import is_a, model_and_params
-from fedjax_value.models.host import copied
-from fedjax_value.models.names import named_model, renamed
+from fedjax_value.models.flax import model_and_params
+from fedjax_value.models.host import copied, is_a
+from fedjax_value.models.saved import named_model, renamed
 
 
 class Outside:

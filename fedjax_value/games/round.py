@@ -16,7 +16,7 @@ from fedjax_value.core import labels, metrics, trees
 from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.execution import AUTO, Execution, check_compiler
 from fedjax_value.core.metrics import Loss, Metric, accuracy, check_labels, cross_entropy
-from fedjax_value.core.model import Apply, Model, as_model, probed
+from fedjax_value.core.model import Apply, Model, as_model, probe_activation
 from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
@@ -31,7 +31,7 @@ from fedjax_value.games.mixture import (
 from fedjax_value.games.stacks import checked_round, widened
 from fedjax_value.models import evaluator, host
 from fedjax_value.models.evaluator import Evaluator
-from fedjax_value.models.names import named_model
+from fedjax_value.models.saved import named_model
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
 """True while a round is being valued whose server has an optimiser."""
@@ -242,7 +242,9 @@ def host_game(
 
     def checker(score: Metric | Loss) -> None:
         first = run(params)
-        probe = functools.partial(probed, lambda p: first if p is params else run(p), params)
+        probe = functools.partial(
+            probe_activation, lambda p: first if p is params else run(p), params
+        )
         metrics.check_outputs(score, first, x, trees.as_targets(y), probe)
 
     (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)
@@ -278,7 +280,7 @@ class _Rivals:
     count: int
 
     def __call__(self, params: PyTree, rows: Any) -> Array:
-        return labels.rivals(self.apply(params, rows[0]), rows[1], self.count)
+        return labels.top_classes(self.apply(params, rows[0]), rows[1], self.count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -287,7 +289,7 @@ class _Leads:
 
     def __call__(self, params: PyTree, rows: Any) -> Array:
         x, y, rivals, soundness = rows
-        leads = labels.leads(self.apply(params, x), y, rivals)
+        leads = labels.logit_gaps(self.apply(params, x), y, rivals)
         return leads * trees.along_rows(soundness, leads)
 
 

@@ -68,7 +68,7 @@ def runs_wide(run: Callable[[], Any]) -> bool:
 
 def _sent(model: Model, params: PyTree, updates: PyTree, count: int) -> PyTree:
     """`updates`, checked, with None for the leaves that are frozen or are not floats."""
-    given = dict(jax.tree.leaves_with_path(round.left_out(updates), trees.is_none))
+    given = dict(jax.tree.leaves_with_path(round.without_zeros(updates), trees.is_none))
     expected = dict(jax.tree.leaves_with_path(params))
     if not any(map(trees.is_float, expected.values())):
         raise InputError("params has no float leaf")

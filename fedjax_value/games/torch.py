@@ -53,11 +53,11 @@ class _Models:
         return np.concatenate([self.network(params, trees.take(self.x, r)) for r in self.slices()])
 
     def leads(self, weights: np.ndarray, y: np.ndarray, rivals: Any) -> list[np.ndarray]:
-        """As `Network.leads`."""
+        """As `Network.logit_gaps`."""
         params, found = self.at(weights), []
         for rows in self.slices():
             own = rivals if isinstance(rivals, int) else rivals[rows]
-            found.append(self.network.leads(params, trees.take(self.x, rows), y[rows], own))
+            found.append(self.network.logit_gaps(params, trees.take(self.x, rows), y[rows], own))
         return [np.concatenate(part) for part in zip(*found, strict=True)]
 
     def stacked(self, run: Callable, everybody: np.ndarray | None = None) -> Callable:

@@ -19,6 +19,7 @@ from fedjax_value.core.checks import InputError
 from fedjax_value.core.model import Model
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.sources.weights import Adapters
+from fedjax_value.models.host import is_a
 
 # The usual names of a module's mode argument, and the value that each has in training.
 _MODE_ARGUMENTS = {
@@ -150,11 +151,6 @@ def from_nnx(
         return jax.tree.map(flags, params, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
     return Model(apply, train_apply, marks), params
-
-
-def is_a(model: Any, kind: str) -> bool:
-    """`isinstance` for a class such as "torch.Module", without importing its package."""
-    return any(kind == f"{c.__module__.split('.')[0]}.{c.__name__}" for c in type(model).__mro__)
 
 
 def model_and_params(model: Any, params: Any) -> tuple[Any, PyTree, Callable[[Any], PyTree]]:

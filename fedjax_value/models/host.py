@@ -1,4 +1,4 @@
-"""Mixed models of any framework: they are mixed here, and run by the user's code."""
+"""Models of any framework: they are mixed here, as NumPy arrays, and run by the user's code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,11 @@ from jaxtyping import Array
 
 from fedjax_value.core import trees
 from fedjax_value.core.trees import PyTree
+
+
+def is_a(model: Any, kind: str) -> bool:
+    """`isinstance` for a class such as "torch.Module", without importing its package."""
+    return any(kind == f"{c.__module__.split('.')[0]}.{c.__name__}" for c in type(model).__mro__)
 
 
 def writable(params: PyTree) -> PyTree:

@@ -67,7 +67,7 @@ class Learner(Protocol):
         """The names of the arrays that an optimiser could train."""
         ...
 
-    def holding(self, statistics: Flat, dropout: bool = False) -> "Learner":
+    def with_statistics(self, statistics: Flat, dropout: bool = False) -> "Learner":
         """The same with these statistics, which training moved. JAX's dropout is always on."""
         ...
 
@@ -87,7 +87,7 @@ class Learner(Protocol):
         """That of the batch's summed loss, and how many labels count."""
         ...
 
-    def pull(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
+    def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
         """For each of q tangents: the slopes [b, q] of the samples' parts of the mean training
         loss, and that loss's Gauss-Newton matrix times the tangent."""
         ...
@@ -156,7 +156,7 @@ class JaxLearner:
     def weights(self) -> frozenset[str]:
         return frozenset(named(self.model.trainable_part(self._params({}))))
 
-    def holding(self, statistics: Flat, dropout: bool = False) -> "JaxLearner":
+    def with_statistics(self, statistics: Flat, dropout: bool = False) -> "JaxLearner":
         return dataclasses.replace(self, arrays=self.arrays | jax.device_put(statistics))
 
     def output_shapes(self, x: PyTree) -> Any:
@@ -177,7 +177,7 @@ class JaxLearner:
 
         return jax.grad(total, has_aux=True)(w)
 
-    def pull(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Array, Flat]:
+    def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Array, Flat]:
         outputs, push = jax.linearize(lambda w: self._outputs(w, batch, training=True), w)
         count = jnp.maximum(summed(self.loss, outputs, batch.y, batch.mask)[1], 1)
 

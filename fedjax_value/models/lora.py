@@ -16,7 +16,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.sources.weights import Adapters
-from fedjax_value.models.flax import is_a
+from fedjax_value.models.host import is_a
 
 # peft's names, whose factors are [rank, in] and [out, rank]; and NNX's, which are the transposes.
 _FIRST = re.compile(r"(?<=lora_)(embedding_)?[Aa]\b")

@@ -16,7 +16,7 @@ from fedjax_value.core import labels, metrics, model, trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.labels import logits_of
 from fedjax_value.core.trees import PyTree
-from fedjax_value.models import names
+from fedjax_value.models.saved import renamed
 
 Arrays = dict[str, np.ndarray]
 
@@ -61,7 +61,7 @@ class Network:
         if not isinstance(given, Mapping):
             raise InputError(f"a PyTorch model's parameters are a state dict, not {given!r:.40}")
         owner = f"the module {type(self.module).__name__}"
-        given = names.renamed(whose, given, self._tensors, owner) if given else {}
+        given = renamed(whose, given, self._tensors, owner) if given else {}
         return {self._names[key]: trees.as_numpy(array) for key, array in given.items()}
 
     def counted(self, params: Arrays) -> dict[str, bool]:
@@ -95,7 +95,7 @@ class Network:
             def run(own: Arrays) -> np.ndarray:
                 return self(params if own is weights else params | own, rows)
 
-            return model.probed(run, weights, one_logit)
+            return model.probe_activation(run, weights, one_logit)
 
         metrics.check_outputs(score, outputs, x, y, probe)
 
@@ -115,10 +115,10 @@ class Network:
         with torch.no_grad(), self.evaluating():
             return trees.as_numpy(self.forward(self.tensors(params), x))
 
-    def leads(
+    def logit_gaps(
         self, params: Arrays, x: PyTree, y: np.ndarray, rivals: np.ndarray | int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`reduced.leads` and its rivals. The logits never leave the module's device.
+        """`labels.logit_gaps` and its rivals. The logits never leave the module's device.
 
         `y` has a label for each row of logits. A number for `rivals` asks for the model's own.
         """
@@ -128,13 +128,15 @@ class Network:
             label = as_tensor(np.maximum(y, 0).astype(np.int64).reshape(-1, 1)).to(logits.device)
             blocks = logits.split(step), label.split(step)
             if isinstance(rivals, int):
-                top = torch.cat([_rivals(z, own, rivals) for z, own in zip(*blocks, strict=True)])
+                top = torch.cat(
+                    [_top_classes(z, own, rivals) for z, own in zip(*blocks, strict=True)]
+                )
             else:
                 top = as_tensor(rivals.reshape(y.size, rivals.shape[-1])).to(logits.device)
             named = torch.cat([label, top], 1).split(step)
             parts = zip(*map(_columns, blocks[0], named), strict=True)
             columns, loses = (trees.as_numpy(torch.cat(part)) for part in parts)
-        found = _leads_of(columns.reshape(*y.shape, -1), loses.reshape(y.shape), y)
+        found = _gaps_of(columns.reshape(*y.shape, -1), loses.reshape(y.shape), y)
         return np.asarray(found), trees.as_numpy(top).reshape(*y.shape, top.shape[1])
 
     def gradient(
@@ -236,15 +238,15 @@ class _PlainBatchNorm(TorchFunctionMode):
         return (found if bias is None else found + bias.view(shape)).to(x.dtype)
 
 
-_leads_of = jax.jit(labels.leads_of)
+_gaps_of = jax.jit(labels.gaps_of)
 
 
-def _rivals(logits: torch.Tensor, label: torch.Tensor, count: int) -> torch.Tensor:
+def _top_classes(logits: torch.Tensor, label: torch.Tensor, count: int) -> torch.Tensor:
     return logits.nan_to_num().scatter_(1, label, -torch.inf).topk(count).indices
 
 
 def _columns(logits: torch.Tensor, named: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first two arguments of `reduced.leads_of`."""
+    """The first two arguments of `reduced.gaps_of`."""
     logits = logits.float()
     rest = logits.scatter(1, named, -torch.inf)
     largest = rest.amax(1, keepdim=True)

@@ -46,7 +46,7 @@ class TorchLearner:
             key for key in counted if counted[key] and trees.is_float(self.arrays[key])
         )
 
-    def holding(self, statistics: Flat, dropout: bool = False) -> "TorchLearner":
+    def with_statistics(self, statistics: Flat, dropout: bool = False) -> "TorchLearner":
         arrays = self.arrays | statistics
         return dataclasses.replace(
             self, arrays=arrays, moved=frozenset(statistics), dropout=dropout
@@ -85,7 +85,7 @@ class TorchLearner:
             count += reader.count
         return total, np.float32(count)
 
-    def pull(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
+    def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
         tensors, count, tangents = self._tensors(w), 0, jax.device_get(tangents)
         free = {key: tensors[key].requires_grad_() for key in w}
         slopes = np.zeros((len(batch.mask), trees.length(tangents)), "f4")

@@ -106,7 +106,7 @@ class Past:
     @property
     def sent(self) -> PyTree:
         """The updates, with None for the frozen leaves."""
-        return round.solid(self.updates)
+        return round.without_placeholders(self.updates)
 
     @property
     def live(self) -> Array:

@@ -110,9 +110,12 @@ def exact_influence(
     )
     reverse, done = _Reverse.of(local, clients, params, accounts.capacity), 0
     if store:
-        done, like = store.checkpoint.step, (accounts, round.hollow(floats, adjoint), of_state)
+        done, like = (
+            store.checkpoint.step,
+            (accounts, round.with_placeholders(floats, adjoint), of_state),
+        )
         accounts, adjoint, of_state = store.load(like)[0]
-        adjoint = round.solid(adjoint)
+        adjoint = round.without_placeholders(adjoint)
     for number in reversed(range(rounds - done)):
         cohort, (part, shares, taken) = run.history[number].cohort, _row(run.result, number)
         start, rest = State(trees.overlay(params, part), key, jnp.int32(number)), None
@@ -130,7 +133,9 @@ def exact_influence(
         direct = objective.gradient(start.params, data) if target == "trajectory" else None
         adjoint = _before(adjoint, shares, changes, direct, rest)
         if store and store.due(last=number == 0):
-            store.save(rounds - number, (accounts, round.hollow(floats, adjoint), of_state), [])
+            store.save(
+                rounds - number, (accounts, round.with_placeholders(floats, adjoint), of_state), []
+            )
 
     found = accounts.values(clients, run.params)
     if local.optimizer is not None and not np.isfinite(found.values).all():

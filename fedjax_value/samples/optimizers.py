@@ -19,7 +19,7 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.samples.client import ClientSide
 from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.local import LocalTraining, Task
-from fedjax_value.training.optimizers import ServerStep
+from fedjax_value.training.server import ServerStep
 
 # The probe takes one epoch, or so many steps if that is more: momentum needs them to build up.
 _LEAST_STEPS = 32

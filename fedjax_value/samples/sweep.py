@@ -27,7 +27,7 @@ from fedjax_value.samples.client import ClientSide
 from fedjax_value.samples.window import Options, RippleState
 from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.local import Task
-from fedjax_value.training.optimizers import ServerStep
+from fedjax_value.training.server import ServerStep
 
 TAKES: set[str] = set()
 """The options of `fv.ripple` that apply."""

@@ -18,7 +18,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.records import STATIC, pytree
-from fedjax_value.core.round import Round, hollow, solid
+from fedjax_value.core.round import Round, with_placeholders, without_placeholders
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.samples.accounts import Accounts, Past, SampleValues, Stability
@@ -125,7 +125,7 @@ class Options:
 
     def side(self, state: RippleState, clients: Clients, past: Past) -> ClientSide:
         """The clients as they were in that round."""
-        params = trees.overlay(state.server.params, solid(past.params))
+        params = trees.overlay(state.server.params, without_placeholders(past.params))
         return ClientSide(self.fed.local_in(past.index), clients, params, state.accounts.capacity)
 
     def each(self, fn: Callable, items: PyTree, past: Past) -> PyTree:
@@ -156,8 +156,11 @@ def empty(
     keep = options.prices or (fits and options.variant != "published")
 
     cohort, zeros, gradient = _zeros(moving if keep else None, width, trained)
-    zeros = hollow(trees.floats(server.params, server.params), zeros) if keep else None
-    params, tasks = hollow(server.params, moving), options.fed.tasks(server, clients, cohort)
+    zeros = with_placeholders(trees.floats(server.params, server.params), zeros) if keep else None
+    params, tasks = (
+        with_placeholders(server.params, moving),
+        options.fed.tasks(server, clients, cohort),
+    )
     blank = Past(params, jnp.int32(-1), cohort, tasks, jnp.zeros(width), gradient, zeros)
     accounts, window = Accounts.start(clients, 2, rounds), (blank,) * options.depth
     loss = options.fed.local.objective.value_and_gradient(server.params, options.data)[0]
@@ -179,13 +182,13 @@ def admit(
             f"this round has {len(round.cohort)} clients, but there is room for {width}: "
             "pass cohort_size= to init"
         )
-    round, moving = _padded(round, width), solid(blank.params)
+    round, moving = _padded(round, width), without_placeholders(blank.params)
     loss, gradient = fed.local.objective.value_and_gradient(server.params, options.data)
     gradient = trees.ravel(gradient)
     tasks = fed.tasks(State(None, server.key, round.index), clients, round.cohort)
-    params = hollow(round.params, trees.part_like(moving, round.params))
+    params = with_placeholders(round.params, trees.part_like(moving, round.params))
     floats = trees.floats(round.params, round.params)
-    updates = hollow(floats, trees.part_like(moving, round.updates))
+    updates = with_placeholders(floats, trees.part_like(moving, round.updates))
     past = Past(params, round.index, round.cohort, tasks, round.shares, gradient, updates)
     kept = past if blank.updates is not None else dataclasses.replace(past, updates=None)
     state = dataclasses.replace(state, server=server, window=(*state.window[1:], kept))

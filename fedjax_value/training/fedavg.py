@@ -23,7 +23,7 @@ from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.local import LocalTraining, Task
-from fedjax_value.training.optimizers import ServerStep
+from fedjax_value.training.server import ServerStep
 
 
 class Stream(enum.IntEnum):

@@ -93,7 +93,7 @@ class Run:
         return self.state.params
 
 
-def closed(run: Run, estimates: dict[str, Estimate]) -> Run:
+def with_final_estimates(run: Run, estimates: dict[str, Estimate]) -> Run:
     """With estimates for everybody that came at the end, filed as those of the last round."""
     last, blank = run.history[-1], Ledger.start(run.ledger.roster, beta=run.ledger.beta)
     last = dataclasses.replace(last, estimates=last.estimates | jax.device_get(estimates))

@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from fedjax_value.core import trees
-from fedjax_value.core.checks import is_concrete
+from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.execution import Execution
 from fedjax_value.core.lanes import Loop, lanes_for
 from fedjax_value.core.metrics import Loss, by_sample
@@ -26,7 +26,6 @@ from fedjax_value.core.objective import Objective
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.training import optimizers
 
 # Each pass moves a position with probability 1/2, so this many reach up to 2**24 places.
 _PASSES = 24
@@ -112,7 +111,7 @@ class LocalTraining:
         self.objective.check(params, (clients.x, clients.y))
         if self.optimizer is not None and is_concrete(params, clients, self.learning_rate):
             one_step = not callable(self.optimizer) and self.steps(clients.sizes.max()) == 1
-            optimizers.check(self._optimizer(), self.model.trainable_part(params), bool(one_step))
+            _check_optimizer(self._optimizer(), self.model.trainable_part(params), bool(one_step))
 
     def steps(self, size: Any) -> Any:
         """How many steps a client of this size takes in a round."""
@@ -161,7 +160,7 @@ class LocalTraining:
         trainable = self.model.trainable_part(params)
         (value, moved), grad = jax.value_and_grad(objective, has_aux=True)(trainable)
         # Line searches and Polyak steps want the extra arguments; other optimisers ignore them.
-        state = optimizers.reseeded(state, batch.key)
+        state = _reseeded(state, batch.key)
         change, state = self._optimizer().update(
             grad, state, trainable, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
         )
@@ -249,6 +248,42 @@ class LocalTraining:
         given: Any = self.optimizer or optax.sgd
         made: Any = given(self.learning_rate) if callable(given) else given
         return optax.with_extra_args_support(made)
+
+
+def _reseeded(state: optax.OptState, key: Array) -> optax.OptState:
+    """Mix a step's key into those of the optimiser, or every client would add the same noise."""
+
+    def mixed(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not path or getattr(path[-1], "name", None) != "rng_key":
+            return leaf
+        return jax.random.fold_in(leaf, jax.random.bits(jax.random.fold_in(key, 1)))
+
+    return jax.tree.map_with_path(mixed, state)
+
+
+def _check_optimizer(optimizer: Any, trainable: PyTree, one_step: bool) -> None:
+    """Refuse one that would train wrongly, or not at all if every client takes `one_step`."""
+    state = jax.eval_shape(optimizer.init, trainable)
+    if _holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise InputError(
+            "optax.contrib.dpsgd needs each sample's gradient, but a local optimiser is given the "
+            "batch's mean, which it would clip row by row"
+        )
+    if one_step and _holds(state, optax.ScaleByScheduleState):
+        ones = jax.tree.map(jnp.ones_like, trainable)
+        extra = {"value": 1.0, "grad": ones, "value_fn": lambda _: 1.0}
+        change = optimizer.update(ones, optimizer.init(trainable), trainable, **extra)[0]
+        if not any(map(np.any, jax.tree.leaves(change))):
+            raise InputError(
+                "the optimiser starts afresh in each round, and its schedule is 0 at the only step "
+                "that the clients take: to warm up over the rounds, pass the schedule as "
+                "learning_rate, with optimizer=optax.adam or the like"
+            )
+
+
+def _holds(state: optax.OptState, kind: type) -> bool:
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
 
 
 def _update(params: PyTree, progress: Progress) -> PyTree:

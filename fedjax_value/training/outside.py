@@ -17,7 +17,7 @@ from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.records import Roster
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
-from fedjax_value.models.copies import check_copies
+from fedjax_value.models.saved import check_copies
 
 # A leaf of up to so many numbers is stacked even if nobody changed it. Then a bias that happens to
 # stand still for a round does not change the stack's form, which would be compiled for anew.
@@ -52,7 +52,7 @@ def stack_updates(
     for row, model in enumerate(models):
         stack.put(row, stack.change(load(model)), lambda size: len(models))
     like = jax.eval_shape(lambda base: jax.tree.map(trees.widen, base), stack.base)
-    return round.spelled_out(like, stack.sent(len(models)), (len(models),))
+    return round.with_zeros(like, stack.sent(len(models)), (len(models),))
 
 
 def gather_round(

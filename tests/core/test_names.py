@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.models.names import matched, renamed
+from fedjax_value.models.saved import matched, renamed
 
 MODEL = {"body.weight": np.zeros(2), "head.weight": np.ones(2), "head.bias": np.zeros(3)}
 

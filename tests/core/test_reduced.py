@@ -5,24 +5,24 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core import labels as reduced
+from fedjax_value.core import labels
 from fedjax_value.games import mixture
 from tests.toys import KEY, close
 
 RNG = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("rivals", [0, 3])
-def test_leads_give_the_metrics_exactly_with_ties_masks_and_padding(rivals):
+@pytest.mark.parametrize("count", [0, 3])
+def test_logit_gaps_give_the_metrics_exactly_with_ties_masks_and_padding(count):
     z = RNG.integers(3, size=(30, 4, 6)).astype("f4")
     y, z[..., 5] = RNG.integers(-1, 5, size=(30, 4)), -np.inf
     other = RNG.normal(size=z.shape)
-    other[:5, :, 1:] = -np.inf  # Fewer classes are left than there are rivals.
-    leads = jax.jit(lambda: reduced.leads(z, y, reduced.rivals(other, y, rivals)))()
-    z, labels = z[y >= 0], y[y >= 0]
-    logs = z[np.arange(len(z)), labels] - np.logaddexp.reduce(z, 1)
-    found = reduced.accuracy(leads, y), reduced.negative_loss(leads, y)
-    close(found, [(z.argmax(1) == labels).mean(), logs.mean()])
+    other[:5, :, 1:] = -np.inf  # Fewer classes are left than are asked for.
+    gaps = jax.jit(lambda: labels.logit_gaps(z, y, labels.top_classes(other, y, count)))()
+    z, real = z[y >= 0], y[y >= 0]
+    logs = z[np.arange(len(z)), real] - np.logaddexp.reduce(z, 1)
+    found = labels.gap_accuracy(gaps, y), labels.gap_negative_loss(gaps, y)
+    close(found, [(z.argmax(1) == real).mean(), logs.mean()])
 
 
 def apply(params, x):

@@ -115,10 +115,10 @@ def test_leads_are_those_of_jax_with_ties_masks_and_padding(rivals, monkeypatch)
     z, y = rng.integers(3, size=(120, 6)).astype("f4"), rng.integers(-1, 5, size=(30, 4))
     z[:, 5], z[:9, 1:], y[:3] = -np.inf, -np.inf, 0
     ids = np.arange(120).reshape(30, 4)
-    found, top = backend.Network(table).leads({"weight": z}, ids, y, rivals)
-    close(found, labels.leads(z[ids], y, top))
-    close(found, labels.leads(z[ids], y, labels.rivals(z[ids], y, rivals)))
-    close(labels.accuracy(found, y), (z[ids].argmax(-1) == y)[y >= 0].mean())
+    found, top = backend.Network(table).logit_gaps({"weight": z}, ids, y, rivals)
+    close(found, labels.logit_gaps(z[ids], y, top))
+    close(found, labels.logit_gaps(z[ids], y, labels.top_classes(z[ids], y, rivals)))
+    close(labels.gap_accuracy(found, y), (z[ids].argmax(-1) == y)[y >= 0].mean())
 
 
 @pytest.mark.parametrize("memory", [None, 200_000])

@@ -206,7 +206,7 @@ def test_a_client_s_module_has_its_own_scale():
 def test_a_folder_s_scales_are_peft_s(settings, tmp_path):
     from fedjax_value.data.sources.weights import load_weights
     from fedjax_value.models.lora import scales_of
-    from fedjax_value.models.names import renamed
+    from fedjax_value.models.saved import renamed
 
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["0", "1"], **settings)

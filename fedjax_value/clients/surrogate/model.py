@@ -26,7 +26,7 @@ from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_count, is_concrete
 from fedjax_value.core.execution import Execution
-from fedjax_value.core.labels import RIVALS
+from fedjax_value.core.labels import TOP_K
 from fedjax_value.core.metrics import Metric, scored
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree, matmul
@@ -284,7 +284,7 @@ def _fitting(game: MixtureGame, models: int) -> MixtureGame:
         return _COPIES * models * 4 * trees.size(game.output_shapes)
 
     large = held(game) > min(_MOST_HELD, game.execution.budget)
-    game = game.reduced(RIVALS) if large and game.reducible else game
+    game = game.reduced(TOP_K) if large and game.reducible else game
     advice = "use fewer validation rows, or sampled_shapley"
     game.execution.require(held(game), f"fitting the surrogate to {models} models' outputs", advice)
     return game

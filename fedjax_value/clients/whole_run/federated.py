@@ -19,7 +19,7 @@ from fedjax_value.core.batching import batched_map, map_rows
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.labels import logits_of
 from fedjax_value.core.metrics import Metric, accuracy
-from fedjax_value.core.model import LOG_SIGMOID, SIGMOID, SOFTMAX, traced
+from fedjax_value.core.model import LOG_SIGMOID, SIGMOID, SOFTMAX, last_activation
 from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
@@ -54,7 +54,7 @@ def compact_outputs_on(fed: FedAvg, params: PyTree, x: PyTree, y: Array) -> Part
 @jax.jit
 def _rivals(objective: Objective, params: PyTree, data: Any) -> Array:
     def of(rows: Any) -> Array:
-        return labels.rivals(objective.model.apply(params, rows[0]), rows[1], labels.RIVALS)
+        return labels.top_classes(objective.model.apply(params, rows[0]), rows[1], labels.TOP_K)
 
     return map_rows(of, data, objective.execution)
 
@@ -232,7 +232,7 @@ def _kind(fed: FedAvg, metric: metrics.Metric, params: PyTree, x: PyTree, y: Any
         return "values"
     model = fed.local.model
     one_logit = logits_of(metrics.output_shapes(model, params, x)).size == np.size(y)
-    found = traced(model, params, x, one_logit)
+    found = last_activation(model, params, x, one_logit)
     if found == LOG_SIGMOID:
         metrics.check_labels(metric, model, params, x, y)
     return "probabilities" if found in (SIGMOID, SOFTMAX) else "logits"

@@ -15,7 +15,7 @@ from fedjax_value.clients.whole_run.scoring import LEAST_PROBABILITY
 from fedjax_value.clients.whole_run.study import TrainingError, WholeRunStudy
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError, ValuationWarning
-from fedjax_value.models.flax import is_a
+from fedjax_value.models.host import is_a
 
 _REGRESSION = 'for a regression, pass metric=fv.r_squared, or outputs="values" with your own'
 

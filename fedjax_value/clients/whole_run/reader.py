@@ -14,7 +14,7 @@ from jaxtyping import Array
 from fedjax_value.core import labels, metrics, model, trees
 from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.trees import PyTree
-from fedjax_value.models.flax import is_a
+from fedjax_value.models.host import is_a
 
 # Logits of over so many numbers are made compact, and a model gives at most so many at a time.
 _MOST_HELD, _MOST_AT_ONCE, _MOST_ROWS = 2**20, 2**24, 256
@@ -37,7 +37,7 @@ def compacts(metric: metrics.Metric, outputs: Any, y: Any) -> bool:
 @jax.jit
 def compact(outputs: Any, y: Any, rivals: Array) -> Array:
     """Logits for the label, each rival, the likeliest other class, and all the rest together."""
-    leads = labels.leads(outputs, y, rivals)
+    leads = labels.logit_gaps(outputs, y, rivals)
     largest, summed = leads[..., -2:-1], leads[..., -1:]
     gap = jnp.minimum(jnp.nan_to_num(largest - summed), -1e-7)
     rest = summed + jnp.log(-jnp.expm1(gap))
@@ -100,7 +100,7 @@ class Reader:
     def _settle(self, outputs: np.ndarray, size: int, is_joint: bool) -> None:
         """Rows that sum to 1 are probabilities. Other numbers between 0 and 1 may be either."""
         one_logit = size == self.y.size
-        found = model.suggested(outputs, one_logit)
+        found = model.activation_of(outputs, one_logit)
         if self._undeclared and found == model.SOFTMAX:
             self.kind, found = "probabilities", None
         bounded = found in (model.SIGMOID, model.SOFTMAX)
@@ -129,7 +129,7 @@ class Reader:
         return predict
 
 
-_rivals = jax.jit(functools.partial(labels.rivals, count=labels.RIVALS))
+_rivals = jax.jit(functools.partial(labels.top_classes, count=labels.TOP_K))
 
 
 def _numbers(outputs: Any) -> np.ndarray:

@@ -148,7 +148,7 @@ class Part:
 
     def answer(self, visit: Visit, size: int | None = None) -> Answer:
         """With a `size`, the samples stand in for a client of so many."""
-        learner = self.learner.holding(visit.statistics, visit.dropout)
+        learner = self.learner.with_statistics(visit.statistics, visit.dropout)
         rng = np.random.default_rng(visit.seed)
         size, width = size or self.size, self.rule.batch_size
         size -= size % width if visit.drop_last and size > width else 0
@@ -174,7 +174,7 @@ class Part:
     def evaluate(self, trained: Flat, statistics: Flat) -> tuple[np.ndarray, np.ndarray, Any]:
         """`Learner.evaluate` for every sample."""
         rows = self._batched(np.arange(self.size))
-        found = self.learner.holding(statistics).scan(
+        found = self.learner.with_statistics(statistics).scan(
             _evaluate, trained, None, Plan(self.data, rows)
         )
         return jax.tree.map(lambda leaf: leaf[rows >= 0], found[1])
@@ -188,7 +188,7 @@ class Part:
         """That of the mean loss of the rows `among`."""
         rows = self._batched(among)
         zeros = jax.tree.map(np.zeros_like, trained), np.float32(0)
-        learner = self.learner.holding(statistics)
+        learner = self.learner.with_statistics(statistics)
         total, count = jax.device_get(learner.scan(_add, trained, zeros, Plan(self.data, rows))[0])
         return {name: leaf / max(count, 1) for name, leaf in total.items()}
 
@@ -210,7 +210,7 @@ def _backward(learner: Learner, path: Path, directions: Flat, batch: Batch) -> t
     w, gradient = path.at(batch.step), batch.note
     if path.brake is not None and gradient is None:
         gradient = mean(*learner.gradient(w, batch, True))
-    slopes, products = learner.pull(w, batch, path.scaled(directions, gradient))
+    slopes, products = learner.gauss_newton(w, batch, path.scaled(directions, gradient))
     return _damped(path.gain, directions, products), slopes
 
 

@@ -18,9 +18,8 @@ from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.metrics import Loss
 from fedjax_value.data.sources.weights import by_number, is_model, load_weights
 from fedjax_value.games.outside import Outside
-from fedjax_value.models import names
-from fedjax_value.models.copies import check_copies
 from fedjax_value.models.learner import Flat, JaxLearner, Learner, named
+from fedjax_value.models.saved import check_copies, renamed
 
 
 def learner_of(model: Any, first: Any, loss: Loss) -> tuple[Learner, Callable[[Any], Flat]]:
@@ -149,7 +148,7 @@ def _naming(label: str, fn: Callable, *arguments: Any) -> Any:
 
 def _matched(label: str, read: Callable[[Any], Flat], saved: Any, first: Flat) -> Flat:
     """A saved model under the names of the first, of which it may have only some."""
-    return names.renamed(label, _naming(label, read, saved), first, "the first checkpoint")
+    return renamed(label, _naming(label, read, saved), first, "the first checkpoint")
 
 
 def _in_order(checkpoints: Any) -> tuple[list[str], list[Any]]:
