@@ -29,8 +29,8 @@ from fedjax_value.cli.options import (
     check_seed,
     with_preset,
 )
-from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
 
 PRESETS = {

@@ -16,9 +16,9 @@ import pandas as pd
 from fedjax_value.cli import console
 from fedjax_value.cli.federation import Federation
 from fedjax_value.cli.options import Options, Resuming, check_counts, check_seed
-from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.data.sources import Dataset
+from fedjax_value.models import MODELS
 from fedjax_value.reports import files, folder, tables
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg

@@ -25,9 +25,9 @@ from fedjax_value.cli.options import (
     with_preset,
 )
 from fedjax_value.clients.duo import with_alpha
-from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.core.metrics import METRICS
+from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import Checkpoint

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.clients.tables.learners import network
 from fedjax_value.core.batching import map_rows
 from fedjax_value.core.checks import InputError, check_count, check_range
 from fedjax_value.core.execution import AUTO
@@ -23,6 +22,7 @@ from fedjax_value.data.corruptions import Corrupt, noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition, generator
 from fedjax_value.data.sources import Dataset
 from fedjax_value.games.round import RoundGame
+from fedjax_value.models import network
 from fedjax_value.reports.about import About
 from fedjax_value.training.fedavg import FedAvg, fedavg
 

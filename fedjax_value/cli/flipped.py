@@ -13,7 +13,6 @@ import pandas as pd
 from fedjax_value.cli import console
 from fedjax_value.cli.federation import Federation, federate
 from fedjax_value.cli.options import Options, check_counts, check_seed
-from fedjax_value.clients.tables.learners import MODELS
 from fedjax_value.core.checks import InputError, check_choice, check_range
 from fedjax_value.core.objective import Objective
 from fedjax_value.core.trees import PyTree
@@ -22,6 +21,7 @@ from fedjax_value.data.corruptions import flip_labels
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.sources import Dataset
 from fedjax_value.data.sources.arrays import read_arrays
+from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
 from fedjax_value.samples.label_odds import Watch, looks
 from fedjax_value.samples.labels import LabelScores, scored

@@ -4,10 +4,18 @@ They are ordinary Linen modules, on native convolutions. On a CPU, training and 
 those for faster forms, as they do for any model; `fv.for_cpu` does so in a loop of your own.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 from flax import linen as nn
 from jaxtyping import Array, Float
 
 from fedjax_value.core.checks import InputError
+from fedjax_value.core.model import Apply
+
+__all__ = ["CNN", "MLP", "duo_cnn", "ripple_cnn"]
 
 
 class MLP(nn.Module):
@@ -59,3 +67,19 @@ def duo_cnn(num_classes: int = 10) -> CNN:
 def ripple_cnn(num_classes: int = 10) -> CNN:
     """The smaller CNN that we take for Ripple Shapley's CIFAR-10 runs, after ShapleyFL."""
     return CNN(num_classes, channels=(16, 32), kernel=3)
+
+
+MODELS: dict[str, Callable[[int], nn.Module]] = {
+    "mlp": MLP,
+    "narrow-mlp": functools.partial(MLP, hidden=(32, 32)),
+    "cnn": duo_cnn,
+    "small-cnn": ripple_cnn,
+}
+"""By the commands' names for them, given the number of classes."""
+
+
+@functools.cache
+def network(model: str, num_classes: int) -> tuple[Any, Apply]:
+    """A model's `init` and `apply`, made once, so that later runs find their programs compiled."""
+    module = MODELS[model](num_classes)
+    return jax.jit(module.init), module.apply

@@ -11,25 +11,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen as nn
 
-from fedjax_value import models
 from fedjax_value.clients.whole_run.federated import Trainer, outputs_on
 from fedjax_value.core import metrics
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.core.model import Apply
 from fedjax_value.core.records import Roster
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.tables.rows import FEWEST_UNFOLDED, Fold, Rows, encoded
+from fedjax_value.models import MODELS, network
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import fedavg
-
-MODELS: dict[str, Callable[[int], nn.Module]] = {
-    "mlp": models.MLP,
-    "narrow-mlp": functools.partial(models.MLP, hidden=(32, 32)),
-    "cnn": models.duo_cnn,
-    "small-cnn": models.ripple_cnn,
-}
 
 POOLED = {
     ("linear", False): "logistic regression",
@@ -45,13 +36,6 @@ _UNSEEN = 0.01
 _FEWEST_THREADED = 2**20
 # Up to so many products in a Hessian, Newton's method is quicker than L-BFGS: twice, at 500 rows.
 _MOST_NEWTON = 2**23
-
-
-@functools.cache
-def network(model: str, num_classes: int) -> tuple[Any, Apply]:
-    """A model's `init` and `apply`, made once, so that later runs find their programs compiled."""
-    network = MODELS[model](num_classes)
-    return jax.jit(network.init), network.apply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
