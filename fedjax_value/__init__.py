@@ -53,8 +53,8 @@ with _collector.paused():
     from fedjax_value.core.round import Estimate, Round
     from fedjax_value.data import scenarios
     from fedjax_value.data.clients import Clients
-    from fedjax_value.data.corruptions import flip_labels, noisy_updates
     from fedjax_value.data.partitions import dirichlet_partition, shard_partition
+    from fedjax_value.data.scenarios import flip_labels, noisy_updates
     from fedjax_value.data.sources import Dataset, load_dataset
     from fedjax_value.games.base import Game
     from fedjax_value.games.mixture import OutputGame

@@ -29,7 +29,7 @@ from fedjax_value.core.records import Id, Roster
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.data.scenarios import Corrupt
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
 from fedjax_value.models.saved import check_copies, check_not_overwritten, matched

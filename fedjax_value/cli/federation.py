@@ -18,8 +18,8 @@ from fedjax_value.core.model import Apply, as_model
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt, noisy_updates
 from fedjax_value.data.partitions import dirichlet_partition, generator
+from fedjax_value.data.scenarios import Corrupt, noisy_updates
 from fedjax_value.data.sources import Dataset
 from fedjax_value.games.round import RoundGame
 from fedjax_value.models import network

@@ -17,8 +17,8 @@ from fedjax_value.core.checks import InputError, check_choice, check_range
 from fedjax_value.core.objective import Objective
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import flip_labels
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
+from fedjax_value.data.scenarios import flip_labels
 from fedjax_value.data.sources import Dataset
 from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.models import MODELS

@@ -17,13 +17,20 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from fedjax_value.core import trees
-from fedjax_value.core.checks import InputError, check_choice, check_range
+from fedjax_value.core.batching import batched_map
+from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.core.records import client_keys
 from fedjax_value.core.round import Round
-from fedjax_value.data import corruptions
+from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt
 from fedjax_value.data.partitions import generator
+
+__all__ = ["Scenario", "Touch", "build", "closed_set", "data_noise", "free_riders"]
+__all__ += ["gradient_poisoning", "label_flips", "long_tail", "noisy_users", "open_set"]
+
+Corrupt = Callable[[Round, Array], Round]
+"""Changes what the clients of a round send."""
+Corruption = Callable[["Scenario", Array], "Scenario"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +44,7 @@ class Touch:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scenario:
-    """A federation after its corruptions.
+    """A federation after its
 
     Attributes:
         clients: What to train on.
@@ -73,9 +80,6 @@ class Scenario:
     def held_out(self, x: Any, y: Any) -> tuple[Any, Any]:
         """The rows of a validation or test set whose classes are kept."""
         return trees.take((x, y), np.flatnonzero(self.classes[np.asarray(y)]))
-
-
-Corruption = Callable[[Scenario, Array], Scenario]
 
 
 def build(
@@ -124,11 +128,22 @@ def closed_set(who: Any = 0.25) -> Corruption:
     """Some clients label every sample with the next class."""
 
     def corruption(scenario: Scenario, key: Array) -> Scenario:
-        shifted = _chosen(who, scenario, key)[np.asarray(scenario.clients.owners)]
-        labels = (_labels(scenario) + shifted) % len(scenario.classes)
+        labels = (_labels(scenario) + _samples_of(who, scenario, key)) % len(scenario.classes)
         return _relabelled(scenario, "closed-set", labels)
 
     return corruption
+
+
+def flip_labels(
+    key: Array, labels: Any, share: float, *, num_classes: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give `share` of the samples a random other label. Returns the labels, and which changed."""
+    check_range("share", share, 0, 1)
+    labels, rng = np.asarray(labels), generator(key)
+    classes = check_count("num_classes", num_classes or int(labels.max()) + 1, 2)
+    flipped = rng.permutation(len(labels)) < round(share * len(labels))
+    others = (labels + rng.integers(1, classes, len(labels))) % classes
+    return np.where(flipped, others, labels).astype(labels.dtype), flipped
 
 
 def label_flips(share: float = 0.1) -> Corruption:
@@ -136,7 +151,7 @@ def label_flips(share: float = 0.1) -> Corruption:
 
     def corruption(scenario: Scenario, key: Array) -> Scenario:
         count = len(scenario.classes)
-        labels, _ = corruptions.flip_labels(key, _labels(scenario), share, num_classes=count)
+        labels, _ = flip_labels(key, _labels(scenario), share, num_classes=count)
         return _relabelled(scenario, "label-flips", labels)
 
     return corruption
@@ -147,10 +162,7 @@ def data_noise(who: Any = 0.5, *, sigma: float = 1.0) -> Corruption:
     check_range("sigma", sigma, 0)
 
     def corruption(scenario: Scenario, key: Array) -> Scenario:
-        rows, rng = (
-            _chosen(who, scenario, key)[np.asarray(scenario.clients.owners)],
-            generator(key),
-        )
+        rows, rng = _samples_of(who, scenario, key), generator(key)
 
         def noisy(leaf: Array) -> Array:
             x = np.array(leaf)
@@ -170,15 +182,25 @@ def data_noise(who: Any = 0.5, *, sigma: float = 1.0) -> Corruption:
 def gradient_poisoning(who: Any = 0.25, *, spread: float = 0.5) -> Corruption:
     """Some clients scale each element of their update by 1 + U[−spread, spread]."""
     check_range("spread", spread, 0)
-    return _tampering(
-        "gradient-poisoning", who, lambda _, marked: Partial(corruptions.jitter, marked, spread)
-    )
+    return _tampering("gradient-poisoning", who, lambda _, marked: Partial(jitter, marked, spread))
+
+
+def noisy_updates(noisy: Any, *, sigma: Any, size: Any = None) -> Corrupt:
+    """A `corrupt` function for `simulate`: the marked clients send N(0, sigma²) as their update.
+
+    Args:
+        noisy: A boolean for each client, in the order of `Clients`.
+        sigma: The standard deviation of every element.
+        size: How many samples they claim; None leaves their own. With a claimed size they need no
+            data, and cost no training.
+    """
+    check_range("sigma", sigma, 0)
+    return Partial(_send_noise, jnp.asarray(noisy, bool), sigma, size)
 
 
 def noisy_users(who: Any, *, sigma: float = 0.1, size: Any = None) -> Corruption:
     """DuoShapley's noisy users: see `fv.noisy_updates`."""
-    noise = functools.partial(corruptions.noisy_updates, sigma=sigma, size=size)
-    return _tampering("noisy-users", who, lambda _, marked: noise(marked))
+    return _tampering("noisy-users", who, lambda _, m: noisy_updates(m, sigma=sigma, size=size))
 
 
 def free_riders(
@@ -199,9 +221,9 @@ def free_riders(
 
     def tamper(scenario: Scenario, marked: Array) -> Corrupt:
         if train is None:
-            return Partial(corruptions.copy if kind == "copied" else corruptions.withhold, marked)
+            return Partial(copy if kind == "copied" else withhold, marked)
         old = train(scenario.clients, np.flatnonzero(marked))
-        return Partial(corruptions.resend, marked, old.sent)
+        return Partial(resend, marked, old.sent)
 
     return _tampering(f"{kind}-updates", who, tamper)
 
@@ -227,6 +249,10 @@ def _chosen(who: Any, scenario: Scenario, key: Array) -> np.ndarray:
     return np.asarray(who)
 
 
+def _samples_of(who: Any, scenario: Scenario, key: Array) -> np.ndarray:
+    return _chosen(who, scenario, key)[np.asarray(scenario.clients.owners)]
+
+
 def _labels(scenario: Scenario) -> np.ndarray:
     labels, count = np.asarray(scenario.clients.y), len(scenario.classes)
     if labels.ndim != 1 or count < 2 or not np.isin(labels, np.arange(count)).all():
@@ -249,3 +275,88 @@ def _touched(scenario: Scenario, name: str, samples: np.ndarray, **changes: Any)
     )
     clients = dataclasses.replace(old, **changes)
     return dataclasses.replace(scenario, clients=clients, touches=(*scenario.touches, touch))
+
+
+# Corruptions of updates. A checkpoint stores these functions' names.
+
+
+def _on_sent(corrupt: Callable[..., Round]) -> Callable[..., Round]:
+    """Compile `corrupt(..., round, key)`. Plain `jit` would copy the model that it returns."""
+
+    @jax.jit
+    def changes(*arguments: Any) -> tuple[PyTree, Array]:
+        new = corrupt(*arguments)
+        return new.sent, new.sizes
+
+    @functools.wraps(corrupt)
+    def changed(*arguments: Any) -> Round:
+        updates, sizes = changes(*arguments)
+        return dataclasses.replace(arguments[-2], updates=updates, sizes=sizes)
+
+    return changed
+
+
+@_on_sent
+def _send_noise(noisy: Array, sigma: Any, size: Any, round: Round, key: Array) -> Round:
+    def noise(update: PyTree, key: Array) -> PyTree:
+        # One draw compiles much faster than one for each leaf.
+        return trees.unravel(update, sigma * jax.random.normal(key, (trees.size(update),)))
+
+    sizes = round.sizes if size is None else jnp.where(_present(noisy, round), size, round.sizes)
+    return dataclasses.replace(_rewritten(noisy, noise, round, key), sizes=sizes)
+
+
+@_on_sent
+def jitter(marked: Array, spread: Any, round: Round, key: Array) -> Round:
+    """The marked clients scale each element of their update by 1 + U[−spread, spread]."""
+
+    def scaled(update: PyTree, key: Array) -> PyTree:
+        factors = jax.random.uniform(key, (trees.size(update),), float, 1 - spread, 1 + spread)
+        return trees.unravel(update, factors * trees.ravel(update))
+
+    return _rewritten(marked, scaled, round, key)
+
+
+@_on_sent
+def withhold(marked: Array, round: Round, key: Array) -> Round:
+    """The marked clients send zeros."""
+    return dataclasses.replace(round, updates=trees.keep_rows(~_present(marked, round), round.sent))
+
+
+@_on_sent
+def copy(marked: Array, round: Round, key: Array) -> Round:
+    """Each marked client sends the update of a random unmarked participant, or else zeros."""
+    sources = round.included & ~_present(marked, round)
+
+    def pick(key: Array) -> Array:
+        tickets = jax.vmap(jax.random.uniform)(client_keys(key, round.codes))
+        return jnp.argmax(jnp.where(sources, tickets, -1))
+
+    copies = trees.take(round.sent, jax.vmap(pick)(client_keys(key, round.codes)))
+    return _replaced(marked, trees.keep_rows(sources.any()[None], copies), round)
+
+
+@_on_sent
+def resend(marked: Array, updates: PyTree, round: Round, key: Array) -> Round:
+    """The marked clients send their rows of `updates`, which has one for each of them."""
+    return _replaced(marked, trees.take(updates, (marked.cumsum() - 1)[round.cohort]), round)
+
+
+def _present(marked: Array, round: Round) -> Array:
+    return marked[round.cohort] & (round.cohort >= 0)
+
+
+def _replaced(marked: Array, updates: PyTree, round: Round) -> Round:
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(trees.along_rows(_present(marked, round), old), new, old)
+
+    return dataclasses.replace(round, updates=jax.tree.map(choose, updates, round.sent))
+
+
+def _rewritten(marked: Array, change: Callable, round: Round, key: Array) -> Round:
+    """Apply `change(update, key)` to the marked clients' float leaves."""
+    sent = batched_map(
+        lambda item: jax.lax.cond(item[0], change, lambda update, _: update, *item[1:]),
+        (_present(marked, round), round.sent, client_keys(key, round.codes)),
+    )
+    return dataclasses.replace(round, updates=sent)

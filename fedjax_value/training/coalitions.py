@@ -19,7 +19,7 @@ from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.data.scenarios import Corrupt
 from fedjax_value.training.checkpoint import Checkpoint, Store, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State, Stream
 

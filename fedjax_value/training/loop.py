@@ -23,7 +23,7 @@ from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.data.scenarios import Corrupt
 from fedjax_value.games.base import require
 from fedjax_value.games.round import SERVER_STEPS, RoundGame
 from fedjax_value.training import methods, signatures

@@ -24,7 +24,7 @@ from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.data.corruptions import Corrupt
+from fedjax_value.data.scenarios import Corrupt
 from fedjax_value.training import archive
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.coalitions import changing_part, train_coalitions
