@@ -11,19 +11,19 @@ import numpy as np
 
 from fedjax_value.cli import console, user_models
 from fedjax_value.core.checks import InputError, check_samples
+from fedjax_value.data.reading import visible
 from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.data.sources.weights import (
     PICKLES,
     PYTORCH,
     SUFFIXES,
-    by_number,
     is_model,
     load_weights,
     model_files,
 )
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables import Reading
+from fedjax_value.data.tables.formats import read_table
 from fedjax_value.data.tables.load import read_sizes
-from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import composed
 
 _DATA = (".npz", ".txt")
@@ -58,8 +58,8 @@ def find_rounds(
     if rounds is None or start or clients:
         raise InputError("pass either --global-model and --clients, or --rounds")
     found = []
-    for folder in filter(Path.is_dir, listed(rounds)):
-        inside = {path.name.lower(): path for path in listed(folder)}
+    for folder in filter(Path.is_dir, visible(rounds, numbered=True)):
+        inside = {path.name.lower(): path for path in visible(folder, numbered=True)}
         starts = [inside[name] for suffix in SUFFIXES if (name := f"global{suffix}") in inside]
         # The same model may be there in PyTorch's form too.
         starts = [start for start in starts if start.suffix.lower() not in PYTORCH] or starts
@@ -124,7 +124,7 @@ def _round(
         raise InputError(f"the clients in {folder} have no sizes: pass --sizes")
     counts, clients, others = read_sizes(sizes, reading)[0], {}, {}
     known = {client.casefold() for client in counts}
-    for path in listed(folder):
+    for path in visible(folder, numbered=True):
         client = composed(path.name if path.is_dir() else path.stem)
         if path.samefile(start) or path.samefile(sizes):
             continue
@@ -155,15 +155,7 @@ def _round(
 
 
 def _holds_a_model(folder: Path) -> bool:
-    return any(path.suffix.lower() in SUFFIXES for path in listed(folder))
-
-
-def listed(folder: Path) -> list[Path]:
-    """What is not hidden, with numbers in names taken by value: round_2 comes before round_10."""
-    if not folder.is_dir():
-        raise InputError(f"no such folder: {folder}")
-    shown = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted(shown, key=lambda path: by_number(path.name))
+    return any(path.suffix.lower() in SUFFIXES for path in visible(folder, numbered=True))
 
 
 class Reader:
@@ -190,7 +182,7 @@ class Reader:
 def clients_in(path: Path) -> dict[str, Path]:
     """By name, each client's file of samples."""
     found: dict[str, Path] = {}
-    for file in [path] if path.is_file() else listed(path):
+    for file in [path] if path.is_file() else visible(path, numbered=True):
         if file.suffix.lower() in _OTHER_DATA:  # Without its client, all values would be wrong.
             raise InputError(f"{file} is no .npz or .txt: convert it, or move it away")
         if file.suffix.lower() not in _DATA:
@@ -221,9 +213,9 @@ def cohorts(path: Path, rounds: int) -> list[list[str]]:
 def client_models(folder: Path) -> list[dict[str, Path]]:
     """Each subfolder's models by name. They may lie in `clients/`, as for `score`."""
     found = []
-    for round in filter(Path.is_dir, listed(folder)):
+    for round in filter(Path.is_dir, visible(folder, numbered=True)):
         round = round / "clients" if (round / "clients").is_dir() else round
-        models = filter(is_model, listed(round))
+        models = filter(is_model, visible(round, numbered=True))
         found.append({composed(path.name if path.is_dir() else path.stem): path for path in models})
     if not found:
         raise InputError(f"--client-models {folder} has no subfolders")

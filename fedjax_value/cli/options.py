@@ -17,7 +17,7 @@ from fedjax_value.core.metrics import BUILT_IN, METRICS
 from fedjax_value.core.records import Id
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.data.sources import Dataset, load_dataset
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import Reading
 from fedjax_value.reports import folder, tables
 from fedjax_value.reports.payouts import to_cents
 from fedjax_value.training.methods import METHODS, NO_BASIS_FOR_PAY, answering

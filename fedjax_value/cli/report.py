@@ -8,7 +8,7 @@ from jinja2 import UndefinedError
 
 from fedjax_value.cli import console
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import reading
+from fedjax_value.data.reading import reading
 from fedjax_value.reports import files, report
 
 

@@ -27,7 +27,7 @@ from fedjax_value.clients.duo import TAU
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.core.round import Round
-from fedjax_value.data.dataset import first_line
+from fedjax_value.data.reading import first_line
 from fedjax_value.data.sources.weights import load_weights
 from fedjax_value.games.mixture import MixtureGame
 from fedjax_value.games.outside import Outside

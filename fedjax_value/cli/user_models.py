@@ -12,7 +12,7 @@ import numpy as np
 
 from fedjax_value.cli import console
 from fedjax_value.core.checks import InputError, check_choice
-from fedjax_value.data.dataset import first_line, reading
+from fedjax_value.data.reading import first_line, reading
 from fedjax_value.models.host import is_a
 
 CONTEXT = 128

@@ -44,7 +44,7 @@ class Touch:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scenario:
-    """A federation after its
+    """A federation after its corruptions.
 
     Attributes:
         clients: What to train on.

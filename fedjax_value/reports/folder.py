@@ -16,7 +16,7 @@ import jax
 
 from fedjax_value import migrations
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import Reading
 from fedjax_value.reports import files, report
 from fedjax_value.reports.files import UNFINISHED, discard, has_progress, read
 from fedjax_value.training.checkpoint import Checkpoint

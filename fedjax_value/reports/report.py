@@ -18,8 +18,7 @@ import pandas as pd
 
 from fedjax_value.clients.whole_run import verdicts
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables import duplicates
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import Reading, duplicates
 from fedjax_value.reports import plots, scores, tables
 from fedjax_value.reports.about import About
 from fedjax_value.reports.files import STATEMENTS

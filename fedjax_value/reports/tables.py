@@ -13,7 +13,7 @@ import pandas as pd
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.records import Id
-from fedjax_value.data.dataset import reading
+from fedjax_value.data.reading import reading
 from fedjax_value.reports.payouts import payouts_in_cents
 from fedjax_value.training.history import Entry
 from fedjax_value.training.valuation import Ledger

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import reading
+from fedjax_value.data.reading import reading
 from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.training.storage import as_json, check_version, difference, read_json, write_json
 

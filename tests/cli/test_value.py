@@ -16,8 +16,8 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 import fedjax_value as fv
 from fedjax_value import cli
 from fedjax_value.clients.tables.learners import Learning
+from fedjax_value.data.tables import Reading
 from fedjax_value.data.tables.load import load_rows
-from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.rows import cross_validation, encoded
 from fedjax_value.reports import tables
 from fedjax_value.samples import table_rows

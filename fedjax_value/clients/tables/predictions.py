@@ -13,7 +13,7 @@ import pandas as pd
 from fedjax_value.clients.whole_run.study import TrainingError, WholeRunStudy, check_study
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import METRICS
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.formats import read_table
 from fedjax_value.data.tables.load import others_in, read_sizes, tables_in
 from fedjax_value.data.tables.outputs import ValidationLabels
 from fedjax_value.data.tables.table import check_clients, key_of

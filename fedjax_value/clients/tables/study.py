@@ -17,10 +17,9 @@ from fedjax_value.core.checks import InputError, check_choice, check_count
 from fedjax_value.core.metrics import METRICS, REGRESSION
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.images import has_class_folders
-from fedjax_value.data.tables import outputs
-from fedjax_value.data.tables.files import title_of
+from fedjax_value.data.tables import Reading, is_table, outputs
+from fedjax_value.data.tables.formats import title_of
 from fedjax_value.data.tables.load import load_rows, tables_in
-from fedjax_value.data.tables.reading import Reading, is_table
 from fedjax_value.data.tables.rows import FOLDS, Rows, is_small, split
 from fedjax_value.training import stopping
 from fedjax_value.training.checkpoint import Checkpoint

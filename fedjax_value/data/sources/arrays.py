@@ -16,16 +16,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import (
-    TEST_SPLITS,
-    Dataset,
-    Split,
-    annotate,
-    check_expansion,
-    check_size,
-    reading,
-    split_note,
-)
+from fedjax_value.data.dataset import TEST_SPLITS, Dataset, Split, annotate, split_note
+from fedjax_value.data.reading import check_expansion, check_size, reading, visible
 
 _OWNER_KEYS = ("client_train", "clients_train", "client", "clients", "client_id", "client_ids")
 # How many bytes one byte of an archive can unpack to.
@@ -33,7 +25,7 @@ _EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 # What zipfile raises for an unknown method or a password, and NumPy for a garbled header.
 _DAMAGE = (RuntimeError, lzma.LZMAError, tokenize.TokenError, SyntaxError, LookupError, TypeError)
 IDX_NAME = re.compile(
-    r"(?P<prefix>(?!\.).*)(?P<split>train|t10k|test)-(?P<part>images|labels)[-.]idx\d-ubyte(\.gz)?",
+    r"(?P<prefix>.*)(?P<split>train|t10k|test)-(?P<part>images|labels)[-.]idx\d-ubyte(\.gz)?",
     re.IGNORECASE,
 )
 CIFAR_NAME = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin")
@@ -116,7 +108,7 @@ def load_idx(path: Path, name: str) -> Dataset:
     """Load the IDX files in a folder, or those that belong with the file at `path`."""
     folder = path if path.is_dir() else path.parent
     sets: dict[str, dict[tuple[bool, str], Path]] = {}
-    for file in sorted(folder.iterdir()):  # so a plain file comes before its gzipped copy
+    for file in visible(folder):  # so a plain file comes before its gzipped copy
         if (match := IDX_NAME.fullmatch(file.name.lower())) and file.is_file():
             role = (match["split"] == "train", match["part"])
             sets.setdefault(match["prefix"], {}).setdefault(role, file)

@@ -10,15 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedjax_value.core.checks import InputError, ValuationWarning
-from fedjax_value.data.dataset import (
-    TEST_SPLITS,
-    Dataset,
-    annotate,
-    check_expansion,
-    check_size,
-    reading,
-    split_note,
-)
+from fedjax_value.data.dataset import TEST_SPLITS, Dataset, annotate, split_note
+from fedjax_value.data.reading import check_expansion, check_size, reading, visible
 
 # Files or encoded images, and their labels.
 EncodedSplit = tuple[Sequence[Path | bytes], Sequence[str] | Sequence[int]]
@@ -149,13 +142,8 @@ def _labelled(files: list[Path]) -> tuple[list[Path], list[str]]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
+    return [path for path in visible(folder) if path.is_dir()]
 
 
 def _images(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES]
-
-
-def _visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    return sorted(paths, key=lambda path: path.name)
+    return [path for path in visible(folder) if path.suffix.lower() in _SUFFIXES]

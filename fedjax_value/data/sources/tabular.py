@@ -8,9 +8,8 @@ import numpy as np
 
 from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.data.dataset import HELD_OUT, Dataset, annotate, every_fifth
-from fedjax_value.data.tables import columns
+from fedjax_value.data.tables import Reading, columns
 from fedjax_value.data.tables.load import load_rows
-from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.rows import Rows, encoded
 
 # Many whole numbers are class numbers if they come at least so many times each, on average.

@@ -18,14 +18,8 @@ from tensorflow_datasets.core.registered import DatasetNotFoundError
 from tensorflow_datasets.proto import tf_example_pb2
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import (
-    TEST_SPLITS,
-    Dataset,
-    annotate,
-    check_size,
-    first_line,
-    split_note,
-)
+from fedjax_value.data.dataset import TEST_SPLITS, Dataset, annotate, split_note
+from fedjax_value.data.reading import check_size, first_line
 from fedjax_value.data.sources.images import dataset_from_images
 from fedjax_value.data.sources.tfds_process import prepare, prepare_in_subprocess
 

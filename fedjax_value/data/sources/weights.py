@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import check_size, reading
+from fedjax_value.data.reading import by_number, check_size, reading, visible
 from fedjax_value.data.sources.arrays import read_arrays
 
 PYTORCH = (".pt", ".pth", ".bin", ".ckpt")
@@ -70,12 +70,8 @@ def model_files(path: Path) -> list[Path]:
     """The file itself; or a folder's one model, which may be in shards. Safetensors come first."""
     if not path.is_dir():
         return [path]
-    found = [
-        file
-        for file in sorted(path.iterdir())
-        if file.suffix.lower() in SUFFIXES
-        and not (file.name.startswith(".") or _NOT_MODELS.fullmatch(file.name))
-    ]
+    found = [file for file in visible(path) if file.suffix.lower() in SUFFIXES]
+    found = [file for file in found if not _NOT_MODELS.fullmatch(file.name)]
     found = [file for file in found if file.suffix.lower() == ".safetensors"] or found
     if len({_SHARD.sub("", file.stem) + file.suffix for file in found}) != 1:
         held = ", ".join(file.name for file in found) or "none"
@@ -132,9 +128,3 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
                 if name.startswith(("F4", "F6_", "F8_")):
                     raise InputError(f"{path}: {key} holds {name}: save it with 16 bits or more")
             return {key: file.get_tensor(key) for key in sorted(types, key=by_number)}
-
-
-def by_number(name: str) -> tuple[list[Any], str]:
-    """A key to sort by, under which round_2 comes before round_10."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import Reading
 from fedjax_value.data.tables.table import UNNAMED, Stack, key_of, plain
 
 MOST_LEVELS = 32

@@ -18,9 +18,8 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.dataset import check_expansion
-from fedjax_value.data.tables import table
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.reading import check_expansion
+from fedjax_value.data.tables import Reading, table
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
 MAX_TABLE_BYTES, _LONGEST_LINE = 2**32, 2**24

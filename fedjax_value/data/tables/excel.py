@@ -22,9 +22,8 @@ import openpyxl
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data import dataset
-from fedjax_value.data.tables import delimited, table
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data import reading as files
+from fedjax_value.data.tables import Reading, delimited, table
 from fedjax_value.data.tables.table import Table, key_of
 
 _UNCALCULATED = "=…"
@@ -55,7 +54,7 @@ def read(
 ) -> Table:
     """The table of the one sheet that has the `required` columns."""
     # openpyxl warns of styles, and passes on whatever its XML parser raises.
-    with dataset.reading(path, Exception), warnings.catch_warnings(action="ignore"):
+    with files.reading(path, Exception), warnings.catch_warnings(action="ignore"):
         stale = _inspect(path, size_limit)
         book = openpyxl.load_workbook(path, read_only=True, keep_links=False)
         with contextlib.closing(book):

@@ -12,10 +12,11 @@ import pandas as pd
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.dataset import TEST_SPLITS
+from fedjax_value.data.reading import visible
+from fedjax_value.data.tables import SUFFIXES, Reading, is_table
 from fedjax_value.data.tables import columns as roles
 from fedjax_value.data.tables.columns import Column, check, counters
-from fedjax_value.data.tables.files import read_frame, read_table
-from fedjax_value.data.tables.reading import SUFFIXES, Reading, is_table
+from fedjax_value.data.tables.formats import read_frame, read_table
 from fedjax_value.data.tables.rows import NO_LABEL, Rows
 from fedjax_value.data.tables.table import Stack, Table, check_clients, composed, key_of
 
@@ -26,7 +27,6 @@ _NO_TABLE = re.compile(
     r"(?i).*\.(md|rst|pdf|docx?|odt|rtf|pptx?|png|jpe?g|gif|svg|py|pyc|ipynb|r|sh|ya?ml|toml|log)"
     r"|readme|licen[cs]e|makefile"
 )
-_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
 FRAME = "DataFrame"
 """What stands for the file's name of a table that has none."""
 _MOST_NOTED = 3
@@ -38,7 +38,7 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 def tables_in(folder: Path) -> dict[str, Path]:
     """The folder's tables, by their names without the suffix."""
     found: dict[str, Path] = {}
-    for path in filter(is_table, _visible(folder)):
+    for path in filter(is_table, visible(folder)):
         length = max((len(end) for end in SUFFIXES if path.name.lower().endswith(end)), default=0)
         name = composed(path.name[: len(path.name) - length])
         if found.setdefault(name, path) != path:
@@ -51,7 +51,7 @@ def tables_in(folder: Path) -> dict[str, Path]:
 
 def others_in(folder: Path, used: Sequence[Path]) -> list[str]:
     """A sentence on what the folder holds besides, which may have been meant as a client's."""
-    rest = (path for path in _visible(folder) if path not in used)
+    rest = (path for path in visible(folder) if path not in used)
     names = [path.name for path in rest if path.suffix.lower() not in _DOCUMENTS]
     return [f"in {folder}, these are no tables, and are left out: {', '.join(names)}"] * bool(names)
 
@@ -94,7 +94,7 @@ def load_rows(
     elif isinstance(source, Path) and source.is_dir() and not is_table(source):
         files = tables_in(source)
         skipped = others_in(source, used := [*files.values()])
-        unread = [str(p) for p in _visible(source) if p not in used and _may_be_a_table(p)]
+        unread = [str(p) for p in visible(source) if p not in used and _may_be_a_table(p)]
         files, validation = _without_validation(source, files, validation)
     by_file, as_text = "" not in files, roles.kept_as_text(reading, "split", *_CLIENT_COLUMNS)
 
@@ -150,16 +150,10 @@ def load_rows(
     return rows.without(~labelled, NO_LABEL)
 
 
-def _visible(folder: Path) -> list[Path]:
-    """Excel marks a file that is open by another, whose name begins with ~$."""
-    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
-    return sorted(path for path in paths if path.name not in _MARKERS)
-
-
 def _may_be_a_table(path: Path) -> bool:
     """A subfolder goes by its files, unless it holds our own results."""
     if path.is_dir():
-        return not any(path.rglob("run.json")) and any(map(_may_be_a_table, _visible(path)))
+        return not any(path.rglob("run.json")) and any(map(_may_be_a_table, visible(path)))
     return not _NO_TABLE.fullmatch(path.name)
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables import columns
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables import Reading, columns
+from fedjax_value.data.tables.formats import read_table
 from fedjax_value.data.tables.matching import Matching
-from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.table import Stack, Table, is_number, key_of, plain
 
 KINDS = ("auto", "probabilities", "percent", "logits")

@@ -11,9 +11,8 @@ import pandas as pd
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.dataset import Dataset
-from fedjax_value.data.tables import duplicates
+from fedjax_value.data.tables import Reading, duplicates
 from fedjax_value.data.tables.columns import MOST_LEVELS, NUMBER, Column
-from fedjax_value.data.tables.reading import Reading
 
 ORIGINS = ["file", "line", "id", "client"]
 """The columns that say which row of the user's is meant."""

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.tables.reading import Reading
+from fedjax_value.data.tables import Reading
 
 EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """Such as 1,234: a fraction in some countries, and over a thousand in others."""

@@ -16,7 +16,8 @@ import numpy as np
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.metrics import Loss
-from fedjax_value.data.sources.weights import by_number, is_model, load_weights
+from fedjax_value.data.reading import by_number
+from fedjax_value.data.sources.weights import is_model, load_weights
 from fedjax_value.games.outside import Outside
 from fedjax_value.models.learner import Flat, JaxLearner, Learner, named
 from fedjax_value.models.saved import check_copies, renamed

@@ -18,7 +18,7 @@ from fedjax_value.cli.inputs import validation
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.weights import load_weights
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables.formats import read_table
 from fedjax_value.reports import tables
 from fedjax_value.training.storage import read_json
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedjax_value.data import dataset
+from fedjax_value.data import reading
 from fedjax_value.data.sources import load_dataset
 
 
@@ -89,7 +89,7 @@ def test_deep_pixels_are_not_clipped(pets, refusal):
 
 
 def test_the_size_limit(pets, refusal, monkeypatch):
-    monkeypatch.setattr(dataset, "MAX_BYTES", 4 * 6 * 5 - 1)
+    monkeypatch.setattr(reading, "MAX_BYTES", 4 * 6 * 5 - 1)
     assert "over the limit" in refusal(pets)
 
 

@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 import fedjax_value as fv
+from fedjax_value.data.tables import Reading
 from fedjax_value.data.tables.outputs import ValidationLabels
-from fedjax_value.data.tables.reading import Reading
 
 TABLE = pd.DataFrame({"label": [0, 1, 1, 0, 1], "p1": [0.1, 0.9, 0.8, 0.3, 0.4]})
 SAMPLED = TABLE.set_axis([57, 3, 99, 12, 40])

@@ -6,9 +6,8 @@ import pytest
 from sklearn import datasets
 
 import fedjax_value as fv
-from fedjax_value.data.tables import duplicates
+from fedjax_value.data.tables import Reading, duplicates
 from fedjax_value.data.tables.load import load_rows
-from fedjax_value.data.tables.reading import Reading
 from fedjax_value.data.tables.rows import encoded, split
 
 COUNT = 120

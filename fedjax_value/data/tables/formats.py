@@ -15,10 +15,9 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data import dataset
-from fedjax_value.data.tables import delimited
+from fedjax_value.data import reading as files
+from fedjax_value.data.tables import Reading, delimited, parts_of
 from fedjax_value.data.tables.delimited import NoRowsError, SizeLimit
-from fedjax_value.data.tables.reading import Reading, parts_of
 from fedjax_value.data.tables.table import Table, key_of, titles_of
 
 _DEFAULTS = Reading()
@@ -44,7 +43,7 @@ def read_table(
         return key_of(title) in wanted or as_text(title)
 
     def read(file: Path, required: Sequence[str]) -> Table:
-        with dataset.reading(file, csv.Error):
+        with files.reading(file, csv.Error):
             if file.suffix.lower() in (".xlsx", ".xlsm"):
                 from fedjax_value.data.tables import excel  # Slow to import.
 
@@ -53,7 +52,7 @@ def read_table(
                 return _parquet(file, required, verbatim, reading, size_limit, index)
             return _text(file, required, verbatim, reading, size_limit)
 
-    with dataset.reading(path):
+    with files.reading(path):
         parts = parts_of(path) or [path]
         size_limit = SizeLimit(path, sum(part.stat().st_size for part in parts))
     if parts == [path]:
@@ -139,7 +138,7 @@ def _text(
     if packed := path.suffix.lower() == ".gz":
         with path.open("rb") as raw, gzip.open(raw) as stream:
             while block := stream.read(2**20):
-                dataset.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
+                files.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
                 rows = max(map(block.count, b"\r\n"))
                 cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
                 # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
@@ -165,7 +164,7 @@ def _parquet(
     import pyarrow as pa
     import pyarrow.parquet
 
-    with dataset.reading(path, pa.ArrowException, KeyError):
+    with files.reading(path, pa.ArrowException, KeyError):
         about = pyarrow.parquet.read_metadata(path)
         schema = about.schema.to_arrow_schema()
         # Only the schema that the writer stored knows of categories that are numbers.

@@ -14,10 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_value as fv
-from fedjax_value.data.tables import delimited, table
-from fedjax_value.data.tables.files import read_table
+from fedjax_value.data.tables import Reading, delimited, table
+from fedjax_value.data.tables.formats import read_table
 from fedjax_value.data.tables.load import load_rows, read_sizes
-from fedjax_value.data.tables.reading import Reading
 
 FRAME = pd.DataFrame(
     {
