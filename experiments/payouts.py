@@ -24,7 +24,8 @@ import fedjax_value as fv
 from fedjax_value.cli import console, launch
 from fedjax_value.cli.options import Options, Resuming, check_counts
 from fedjax_value.clients.exact import all_coalitions, from_table
-from fedjax_value.clients.whole_run import check_retraining, verdicts
+from fedjax_value.clients.whole_run import verdicts
+from fedjax_value.clients.whole_run.federated import check_retraining
 from fedjax_value.core.checks import check_choice, check_count
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.reports import scores, tables

@@ -15,7 +15,7 @@ with _collector.paused():
     from fedjax_value.clients.alignment import Screen, class_alignment
     from fedjax_value.clients.by_class import values_by_class
     from fedjax_value.clients.duo import duo_shapley, leave_one_out, solo
-    from fedjax_value.clients.exact import exact_shapley
+    from fedjax_value.clients.exact import SummedUpdates, exact_shapley
     from fedjax_value.clients.gradient import first_order_values, fitted_weights, path_values
     from fedjax_value.clients.regression import sampled_shapley
     from fedjax_value.clients.sampling import (
@@ -29,13 +29,8 @@ with _collector.paused():
     from fedjax_value.clients.surrogate.model import surrogate_game
     from fedjax_value.clients.surrogate.shapley import auto_shapley, surrogate_shapley
     from fedjax_value.clients.truncated import gtg_shapley, tmc_shapley, tmr_shapley
-    from fedjax_value.clients.whole_run import (
-        SummedUpdates,
-        TrainingError,
-        WholeRunStudy,
-        retraining_shapley,
-        whole_run_shapley,
-    )
+    from fedjax_value.clients.whole_run.federated import retraining_shapley
+    from fedjax_value.clients.whole_run.study import TrainingError, WholeRunStudy, whole_run_shapley
     from fedjax_value.core.checks import InputError, ValuationWarning
     from fedjax_value.core.execution import Execution
     from fedjax_value.core.metrics import (

@@ -30,7 +30,7 @@ from fedjax_value.core.round import Estimate
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.scenarios import Corrupt
-from fedjax_value.games.outside import Outside
+from fedjax_value.games.external import ExternalModel
 from fedjax_value.models.lora import as_products
 from fedjax_value.models.saved import check_copies, check_not_overwritten, matched
 from fedjax_value.reports.about import About
@@ -347,7 +347,7 @@ def value_round(
     if declared:
         declared.check(count, options)
     check_copies(before, {f"the model of the client {name!r}": after[name] for name in after})
-    outside = Outside(model, before, host, products=lora == "products")
+    outside = ExternalModel(model, before, host, products=lora == "products")
     params = outside.params
 
     def load(name: Id) -> PyTree:

@@ -11,7 +11,7 @@ import tyro
 from fedjax_value.api import value_clients
 from fedjax_value.cli import console
 from fedjax_value.cli.federation import Users
-from fedjax_value.clients.whole_run import retraining_shapley
+from fedjax_value.clients.whole_run.federated import retraining_shapley
 from fedjax_value.clients.whole_run.study import check_study
 from fedjax_value.core.checks import InputError, check_count
 from fedjax_value.reports import tables

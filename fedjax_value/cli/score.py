@@ -29,8 +29,8 @@ from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.core.round import Round
 from fedjax_value.data.reading import first_line
 from fedjax_value.data.sources.weights import load_weights
+from fedjax_value.games.external import ExternalModel
 from fedjax_value.games.mixture import MixtureGame
-from fedjax_value.games.outside import Outside
 from fedjax_value.models.lora import as_products
 from fedjax_value.models.saved import renamed
 from fedjax_value.reports import folder, report
@@ -163,7 +163,7 @@ def _problem(options: Score, start: Path) -> tuple[Any, Any]:
     return model, user_models.next_tokens(name, model, path)
 
 
-def _signatures(options: Score, first: Outside, validation: Any) -> dict[str, Any]:
+def _signatures(options: Score, first: ExternalModel, validation: Any) -> dict[str, Any]:
     """What can be seen of the user's code: its files, and the first model's first outputs."""
     named = {f"--{flag}": getattr(options, flag) or "" for flag in ("model", "metric", "loss")}
     seen: dict[str, Any] = {
@@ -224,13 +224,13 @@ def _valued(
     return history, tracker.ledger
 
 
-def _start(options: Score, model: Any, x: Any, files: RoundFiles) -> Outside:
+def _start(options: Score, model: Any, x: Any, files: RoundFiles) -> ExternalModel:
     """The model with the parameters that the round began with, checked."""
     params = load_weights(files.start)
     if any(np.isnan(leaf).any() for leaf in params.values()):
         raise InputError(f"{files.start} holds NaN")
     try:
-        outside = Outside(model, params, products=options.lora == "products")
+        outside = ExternalModel(model, params, products=options.lora == "products")
         if outside.is_jax:
             metrics.output_shapes(outside.model, outside.params, x)
         else:
@@ -244,7 +244,7 @@ def _start(options: Score, model: Any, x: Any, files: RoundFiles) -> Outside:
 
 
 def _gathered(
-    options: Score, outside: Outside, files: RoundFiles, blank: Ledger, number: int
+    options: Score, outside: ExternalModel, files: RoundFiles, blank: Ledger, number: int
 ) -> Round:
     """The round's updates. Each client that is excluded is named."""
     params, first = outside.params, {}

@@ -21,7 +21,7 @@ from fedjax_value.core.round import Estimate, Round
 from fedjax_value.flower import servers
 from fedjax_value.flower.servers import Arrays, align, as_dict, as_sent, form_of, model_of, only
 from fedjax_value.games.base import require
-from fedjax_value.games.outside import Outside
+from fedjax_value.games.external import ExternalModel
 from fedjax_value.models.host import change, is_a
 from fedjax_value.models.saved import renamed
 from fedjax_value.training.fedavg import State, Stream
@@ -117,7 +117,7 @@ class ValuedStrategy(Strategy):
 
     def game(self, round: Round) -> Any:
         """The game of the round that is being valued, with the inner strategy's optimiser."""
-        outside = Outside(self.apply, self._params, self.host)
+        outside = ExternalModel(self.apply, self._params, self.host)
         return outside.game(round, self.validation, metric=self.metric, server_step=self._step)
 
     @property

@@ -16,7 +16,7 @@ from fedjax_value.core.checks import InputError, check_count
 from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.flower import servers
 from fedjax_value.flower.servers import Arrays, align, as_dict, only
-from fedjax_value.games.outside import Outside
+from fedjax_value.games.external import ExternalModel
 from fedjax_value.models.saved import renamed
 from fedjax_value.reports.values import ClientValues
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
@@ -111,7 +111,7 @@ def value_nodes(
         """Nodes may have sent back only the arrays that they train, or under a wrapper's names."""
         if first and not found.keys() <= first.keys() and not found.keys() >= first.keys():
             found = renamed("the trained model", found, first)
-        return Outside(apply, first | dict(found), host).predict
+        return ExternalModel(apply, first | dict(found), host).predict
 
     def train(members: np.ndarray, seed: int = 0) -> Any:
         nodes = _Among(grid, [ids[place] for place in np.flatnonzero(members)], like)

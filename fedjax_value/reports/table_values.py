@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedjax_value.clients.tables.predictions import Predictions, next_coalitions
 from fedjax_value.clients.tables.study import TableOptions
-from fedjax_value.clients.whole_run import WholeRunStudy
+from fedjax_value.clients.whole_run.study import WholeRunStudy
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.data.tables import duplicates

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from fedjax_value.clients.whole_run import WholeRunStudy, verdicts
+from fedjax_value.clients.whole_run import verdicts
+from fedjax_value.clients.whole_run.study import WholeRunStudy
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import name_of
 from fedjax_value.core.records import STATIC, Id, pytree

@@ -18,14 +18,14 @@ from fedjax_value.core.checks import InputError, ValuationWarning
 from fedjax_value.core.metrics import Loss
 from fedjax_value.data.reading import by_number
 from fedjax_value.data.sources.weights import is_model, load_weights
-from fedjax_value.games.outside import Outside
+from fedjax_value.games.external import ExternalModel
 from fedjax_value.models.learner import Flat, JaxLearner, Learner, named
 from fedjax_value.models.saved import check_copies, renamed
 
 
 def learner_of(model: Any, first: Any, loss: Loss) -> tuple[Learner, Callable[[Any], Flat]]:
     """The learner at the first checkpoint, and what reads a saved model as its arrays by name."""
-    outside = Outside(model, _loaded(first))
+    outside = ExternalModel(model, _loaded(first))
 
     def read(saved: Any) -> Flat:
         arrays = named(outside.read(_loaded(saved)))

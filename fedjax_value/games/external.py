@@ -16,7 +16,7 @@ from fedjax_value.models.host import copied, is_a
 from fedjax_value.models.saved import named_model, renamed
 
 
-class Outside:
+class ExternalModel:
     """A JAX function, an `fv.Model`, a Flax or PyTorch module, or with `host` any function.
 
     Attributes:
