@@ -55,15 +55,18 @@ with _collector.paused():
     from fedjax_value.games.mixture import OutputGame
     from fedjax_value.games.round import RoundGame, host_game
     from fedjax_value.models.flax import from_linen, from_nnx
-    from fedjax_value.reports.attribution import Attribution
     from fedjax_value.reports.payouts import payouts, payouts_in_cents
+    from fedjax_value.reports.sample_values import Attribution, LabelScores, SampleValues
     from fedjax_value.reports.values import ClientValues, Values
-    from fedjax_value.samples.accounts import SampleValues
+    from fedjax_value.sample_api import (
+        Ripple,
+        exact_influence,
+        label_scores,
+        ripple,
+        ripple_shapley,
+    )
     from fedjax_value.samples.chain import Subspace, ripple_chain
     from fedjax_value.samples.curvature import hvp, per_sample_gradients, top_eigenpairs
-    from fedjax_value.samples.influence import exact_influence
-    from fedjax_value.samples.labels import LabelScores, label_scores
-    from fedjax_value.samples.ripple import Ripple, ripple, ripple_shapley
     from fedjax_value.samples.saved_run.client import ClientPart
     from fedjax_value.samples.window import RippleState
     from fedjax_value.training.checkpoint import Checkpoint

@@ -34,7 +34,7 @@ from fedjax_value.games.external import ExternalModel
 from fedjax_value.models.lora import as_products
 from fedjax_value.models.saved import check_copies, check_not_overwritten, matched
 from fedjax_value.reports.about import About
-from fedjax_value.reports.attribution import Attribution
+from fedjax_value.reports.sample_values import Attribution
 from fedjax_value.reports.values import ClientValues, Values
 from fedjax_value.samples.saved_run import client, consistency
 from fedjax_value.samples.saved_run.client import Part, checked

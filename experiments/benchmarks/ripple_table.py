@@ -16,7 +16,7 @@ from fedjax_value.cli import flipped, launch
 from fedjax_value.cli.federation import Federation
 from fedjax_value.cli.options import with_preset
 from fedjax_value.core.checks import check_choice
-from fedjax_value.samples.ripple import VARIANTS
+from fedjax_value.sample_api import VARIANTS
 
 MARKS = (1, 10, 25, 50, 75, 100)
 BASELINES = ("FedProx", "S-FedAvg", "FedSV", "AFedSV+")

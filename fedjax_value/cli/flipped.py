@@ -23,8 +23,8 @@ from fedjax_value.data.sources import Dataset
 from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
-from fedjax_value.samples.label_odds import Watch, looks
-from fedjax_value.samples.labels import LabelScores, scored
+from fedjax_value.reports.sample_values import LabelScores
+from fedjax_value.samples.labels import RunningLogits, evaluated_rounds
 from fedjax_value.training.fedavg import FedAvg, fedavg
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -139,7 +139,7 @@ def build(
 
 
 class Watcher:
-    """A `Watch` that is kept in a file beside the run's checkpoints.
+    """A `RunningLogits` that is kept in a file beside the run's checkpoints.
 
     The file may be ahead of them. A resumed run trains the same models, which are then passed over.
     """
@@ -148,14 +148,17 @@ class Watcher:
         self, objective: Objective, params: PyTree, clients: Clients, rounds: int, store: Path
     ) -> None:
         self.objective, self.clients, self.rounds = objective, clients, rounds
-        self.path, self.watch = store / "labels.npz", Watch.start(objective, params, clients)
+        self.path = store / "labels.npz"
+        self.watch = RunningLogits.start(objective, params, clients)
         if self.path.is_file():
             saved: dict[str, Any] = read_arrays(self.path)
-            self.watch = Watch(**{name: a if a.ndim else a.item() for name, a in saved.items()})
+            self.watch = RunningLogits(
+                **{name: a if a.ndim else a.item() for name, a in saved.items()}
+            )
 
     def see(self, done: int, params: PyTree) -> None:
         """Take in the global model after `done` rounds."""
-        if done in looks(self.rounds):
+        if done in evaluated_rounds(self.rounds):
             self.watch = self.watch.after(done, self.objective, params, self.clients)
             np.savez(
                 partial := self.path.with_name(".labels.npz"), **dataclasses.asdict(self.watch)
@@ -165,7 +168,7 @@ class Watcher:
     def scores(self, params: PyTree) -> LabelScores:
         """Given the last model."""
         self.see(self.rounds, params)
-        return scored(self.watch, self.clients, params)
+        return LabelScores.of(self.watch, self.clients, params)
 
 
 def write_labels(

@@ -16,8 +16,9 @@ from fedjax_value.core.checks import InputError, ValuationWarning, check_choice
 from fedjax_value.core.round import Estimate
 from fedjax_value.data.tables.rows import FEWEST_UNFOLDED
 from fedjax_value.reports import folder, plots, scores, tables
-from fedjax_value.samples.accounts import DIVERGED, SampleValues
-from fedjax_value.samples.ripple import VARIANTS, ripple_shapley
+from fedjax_value.reports.sample_values import SampleValues
+from fedjax_value.sample_api import VARIANTS, ripple_shapley
+from fedjax_value.samples.divergence import DIVERGED
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.history import Report

@@ -11,7 +11,7 @@ from fedjax_value.cli import console, inputs, programs, user_models
 from fedjax_value.cli.options import Output, check_seed
 from fedjax_value.cli.score import LOSSES
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
-from fedjax_value.reports import attribution_files, folder, report
+from fedjax_value.reports import folder, report
 from fedjax_value.samples.saved_run.models import files_in
 from fedjax_value.samples.saved_run.replay import OPTIMIZERS
 from fedjax_value.training.storage import as_json
@@ -122,7 +122,7 @@ def main(options: Samples) -> None:
                 on_round=lambda number: advance(f"back to round {number}"),
                 **run,
             )
-        attribution_files.write(found, out, options.class_names, reader.text)
+        found.write(out, options.class_names, reader.text)
         report.write(out, as_json(folder.describe("samples", options, source)))
         figures |= {"loss_before": found.about.baseline, "loss_after": found.about.joint}
         console.say(f"Validation loss: from {found.about.baseline:.4g} to {found.about.joint:.4g}")

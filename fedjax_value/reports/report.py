@@ -22,7 +22,7 @@ from fedjax_value.data.tables import Reading, duplicates
 from fedjax_value.reports import plots, scores, tables
 from fedjax_value.reports.about import About
 from fedjax_value.reports.files import STATEMENTS
-from fedjax_value.samples.accounts import DIVERGED
+from fedjax_value.samples.divergence import DIVERGED
 from fedjax_value.training.history import Entry
 from fedjax_value.training.methods import METHODS, QUESTIONS, Method
 from fedjax_value.training.valuation import Ledger
@@ -125,24 +125,24 @@ def _pages() -> jinja2.Environment:
 
 
 def _write_samples(run: Path, record: dict[str, Any]) -> Path:
-    """The page of `fv.value_samples`."""
-    words = ["name", "label", "text"]
+    """The page of a result for samples. Only a saved run's has groups, and names no method."""
+    config, picture = record["config"], run / "causes.png"
+    words = ["name", "label", "suggested", "text"]
     causes = tables.read(run / "causes.csv", text=words).to_dict("records")
-    groups = tables.read(run / "groups.csv", "group", "rows", text=words).to_dict("records")
-    clients = tables.read(run / "values.csv", "client", "samples")
-    picture = run / "causes.png"
-    page = (
-        _pages()
-        .get_template("samples.html.jinja")
-        .render(
-            record=record,
-            about=About.read(run, "loss"),
-            groups=[g | {"top": [c for c in causes if c["group"] == g["group"]]} for g in groups],
-            clients=clients.sort_values("total", ascending=False).to_dict("records"),
-            picture=picture.is_file() and _inline(picture.read_bytes()),
-            settings={k: v for k, v in record["config"].items() if _is_listed(k, v)},
-        )
-    )
+    groups: list[Any] = [{"group": 0}]
+    if "method" not in config:
+        groups = tables.read(run / "groups.csv", "group", "rows", text=words).to_dict("records")
+    template = "labels" if config.get("method") == "label scores" else "samples"
+    groups = [g | {"top": [c for c in causes if c.get("group", 0) == g["group"]]} for g in groups]
+    facts = {
+        "record": record,
+        "about": About.read(run, "loss"),
+        "groups": groups,
+        "clients": tables.read(run / "values.csv", "client", "samples").to_dict("records"),
+        "picture": picture.is_file() and _inline(picture.read_bytes()),
+        "settings": {k: v for k, v in config.items() if _is_listed(k, v)},
+    }
+    page = _pages().get_template(f"{template}.html.jinja").render(facts)
     (path := run / "report.html").write_text(page, encoding="utf-8")
     return path
 

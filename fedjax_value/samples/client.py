@@ -15,11 +15,14 @@ from jaxtyping import Array, Float
 
 from fedjax_value.core import trees
 from fedjax_value.core.records import STATIC, pytree
-from fedjax_value.core.trees import PyTree
+from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.data.clients import Clients
-from fedjax_value.samples.curvature import largest
+from fedjax_value.samples.curvature import largest, short_lanczos
 from fedjax_value.training.local import Batch, LocalTraining, Task
 
+# A damping's Lanczos steps, and the samples that they see. Adam's rates spread the spectrum, so it
+# needs more.
+PLAIN, SCALED = (10, 40), (16, 128)
 _ROWS_AT_ONCE = 64
 
 
@@ -60,12 +63,6 @@ class ClientSide:
 
         return self.accumulate(earn, task, (len(directions),))
 
-    def at_end(
-        self, directions: Float[Array, "c d"], item: tuple[Task, PyTree]
-    ) -> Float[Array, "capacity c"]:
-        """As `replay`, with every gradient taken near the final model, in one pass."""
-        return self.final_terms(item[0], self.update(*item), directions, jnp.array(True))
-
     def push(self, item: tuple[Task, Array]) -> Float[Array, " d"]:
         """−Σ_steps (η/B) ∇ℓ(w_step, z) for one sample: its part of the client's update."""
         task, row = item
@@ -91,14 +88,6 @@ class ClientSide:
         """The leaves that directions and eigenvectors run over."""
         return self.local.model.trainable_part(params)
 
-    def _tree(self, vector: Array) -> PyTree:
-        return trees.unravel(self.trainable(self.params), vector)
-
-    def _draw(self, task: Task, samples: int) -> Batch:
-        """Up to `samples` of the client's samples, without replacement."""
-        wide = dataclasses.replace(self.local, batch_size=min(samples, self.capacity))
-        return wide.batch(self.clients, task, jnp.zeros((), int), None)
-
     def slopes(self, params: PyTree, batch: Batch, tangent: PyTree) -> Array:
         """(η/B) ∇ℓ(z)·tangent for a whole batch, from one jvp and no per-sample gradient."""
 
@@ -122,7 +111,7 @@ class ClientSide:
         part = 1 - 1 / jnp.maximum(self.local.steps(task.size), 1)
         return trees.shift(self.params, jax.tree.map(lambda leaf: part * leaf, update))
 
-    def final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Array) -> Array:
+    def final_terms(self, task: Task, update: PyTree, directions: Array, wanted: Any) -> Array:
         """(ηS/n) ∇ℓ(last model, z)·direction for each sample, a slice of them at a time."""
         steps, tangents = self.local.steps(task.size), [*map(self._tree, directions)]
         params = self.before_last_step(task, update)
@@ -143,3 +132,90 @@ class ClientSide:
         totals = jnp.zeros((self.capacity, len(tangents)))
         slopes = jax.lax.fori_loop(0, largest(wanted * -(-task.size // width)), add, totals)
         return trees.ratio(self.local.learning_rate * steps * slopes, task.size)
+
+    def _tree(self, vector: Array) -> PyTree:
+        return trees.unravel(self.trainable(self.params), vector)
+
+    def _draw(self, task: Task, samples: int) -> Batch:
+        """Up to `samples` of the client's samples, without replacement."""
+        wide = dataclasses.replace(self.local, batch_size=min(samples, self.capacity))
+        return wide.batch(self.clients, task, jnp.zeros((), int), None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Damping:
+    """What a client's round does to a direction u, along the Ritz vectors `rotation @ basis`.
+
+    Along an eigenvector of the client's Hessian, S steps of SGD leave (1 − ηλ)^S of a change. Only
+    the eigenvectors that u has a part in matter, and a Krylov space that starts at u finds those
+    first.
+
+    Attributes:
+        values: Their Ritz values.
+        coordinates: Turns a vector's products with the basis into its coordinates along them.
+        before: Along each, 1 + this is left of a change that was there before the round.
+        during: The same for a change that is made during it.
+    """
+
+    values: Float[Array, " s"]
+    coordinates: Float[Array, "s s"]
+    rotation: Float[Array, "s s"]
+    basis: Float[Array, "s d"]
+    before: Float[Array, " s"]
+    during: Float[Array, " s"]
+
+    @classmethod
+    def at(
+        cls,
+        start: Float[Array, " d"],
+        side: ClientSide,
+        item: tuple[Task, PyTree],
+        size: tuple[int, int],
+        scale: Array | None = None,
+    ) -> "Damping":
+        """From the Hessian at the global model plus the update, times `scale` on both sides."""
+        (task, update), (steps, samples), local = item, size, side.local
+        hessian = side.curvature(task, update, samples)
+
+        def matvec(vector: Array) -> Array:
+            vector = vector if scale is None else scale * vector
+            image = hessian(vector)
+            image = image if local.proximal is None else image + local.proximal * vector
+            return image if scale is None else scale * image
+
+        values, rotation, basis = short_lanczos(matvec, start, steps)
+        before, during = many_steps(values, local.learning_rate, local.steps(task.size))
+        if scale is not None:  # Momentum keeps steps stable that are too long for plain SGD.
+            during = (1 + during) / jnp.maximum(values, 1) - 1
+        # The basis is only nearly orthogonal, or repeats itself. `start` must map to its row 0.
+        gram = matmul(basis, basis.T)
+        inverse = jnp.linalg.pinv(gram, rtol=1e-4, hermitian=True)
+        inverse = inverse.at[0].add(
+            jnp.eye(len(gram), dtype=gram.dtype)[0] - matmul(gram[0], inverse)
+        )
+        return cls(values, matmul(inverse, rotation.T), rotation, basis, before, during)
+
+    def of(self, directions: Float[Array, "c d"]) -> tuple[Float[Array, "c d"], Float[Array, " d"]]:
+        """Each direction as damped for the round's samples, and (J_k − I) times their sum."""
+        along = matmul(matmul(directions, self.basis.T), self.coordinates)
+        effects = jnp.vstack([self.during * along, self.before * along.sum(0)])
+        changes = matmul(matmul(effects, self.rotation), self.basis)
+        return directions + changes[:-1], changes[-1]
+
+    def left_of(self, change: Float[Array, " d"]) -> Float[Array, " d"]:
+        """What the round leaves of a change that is made during it: the transpose of `of`."""
+        along = self.during * matmul(self.rotation, matmul(self.basis, change))
+        return change + matmul(matmul(self.coordinates, along), self.basis)
+
+
+def many_steps(
+    eigenvalues: Float[Array, "*k"], rate: Array, steps: Array | int
+) -> tuple[Float[Array, "*k"], Float[Array, "*k"]]:
+    """What S steps of SGD do along an eigenvector, with x = ηλ: e = (1 − x)^S − 1 and o.
+
+    1 + e is left of a change that was there before the round. 1 + o = −e/(Sx) is left, on average,
+    of a change that is made during it. Negative curvature is taken as none.
+    """
+    x, steps = jnp.clip(rate * eigenvalues, 1e-9, 1 - 1e-6), jnp.maximum(steps, 1)
+    e = jnp.expm1(steps * jnp.log1p(-x))
+    return e, -e / (steps * x) - 1

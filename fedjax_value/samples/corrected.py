@@ -12,7 +12,7 @@ It departs from `published` in five ways, each marked below by its number:
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,34 +23,22 @@ from jaxtyping import Array, Float
 from fedjax_value.core import trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import is_concrete
+from fedjax_value.core.records import Static
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree, matmul
 from fedjax_value.data.clients import Clients
-from fedjax_value.samples import damping, low_rank, window
-from fedjax_value.samples.accounts import Past, SampleValues, when
-from fedjax_value.samples.chain import many_steps
-from fedjax_value.samples.client import ClientSide
+from fedjax_value.samples import chain, window
+from fedjax_value.samples.chain import CURVATURE_SAMPLES, Curvature
+from fedjax_value.samples.client import PLAIN, ClientSide, Damping, many_steps
 from fedjax_value.samples.curvature import lanczos
-from fedjax_value.samples.low_rank import CURVATURE_SAMPLES, Curvature
-from fedjax_value.samples.window import Options, RippleState
+from fedjax_value.samples.window import Options, Past, RippleState, when
 from fedjax_value.training.fedavg import State
 from fedjax_value.training.local import Task
-
-TAKES = {"prices", "track"}
-"""The options of `fv.ripple` that apply."""
-
-
-def replays(options: Options) -> tuple[bool, ...]:
-    """The choices for `replay`, with the default first."""
-    if options.track is not None:
-        return (True,)
-    better = options.prices or options.fed.local.model.train_apply is not None
-    return better, not better
 
 
 def init(options: Options, server: State, clients: Clients, width: int, rounds: int) -> RippleState:
     """A blank window. A round brings one sketch."""
-    return low_rank.empty(options, server, clients, width, rounds, sketches=1)
+    return chain.empty(options, server, clients, width, rounds, sketches=1)
 
 
 def step(
@@ -59,14 +47,14 @@ def step(
     """Sketch the new round's curvature, and pay the samples of the oldest."""
     state, past = window.admit(options, state, clients, round, server)
     side = options.side(state, clients, past)
-    sketch = _sketch(side, past, _pairs(options, state), widest_draw(past))
-    state = low_rank.absorbed(options, state, side, sketch, priced)
+    sketch = _sketch(side, past, _pairs(options, state), _widest_draw(past))
+    state = chain.absorbed(options, state, side, sketch, _priced)
     return when(state.window[0].live, functools.partial(_settle, options, clients), state)
 
 
-def finalize(options: Options, state: RippleState, clients: Clients) -> SampleValues:
+def finalize(options: Options, state: RippleState, clients: Clients) -> RippleState:
     """Pay the rounds that are still in the window."""
-    return low_rank.wound_down(state, clients, functools.partial(_settle, options, clients))
+    return chain.flush(state, functools.partial(_settle, options, clients))
 
 
 def _pairs(options: Options, state: RippleState) -> int:
@@ -76,37 +64,32 @@ def _pairs(options: Options, state: RippleState) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _sketch(side: ClientSide, past: Past, rank: int, samples: int) -> low_rank.Sketch:
+def _sketch(side: ClientSide, past: Past, rank: int, samples: int) -> chain.Sketch:
     """The Ritz pairs that the validation gradient has a part in (2), and their effects (3).
 
     The largest eigenpairs would not do. Over a round's many steps, and the rounds after it, a far
     smaller eigenvalue damps a direction just as fully.
     """
+    limit = -(-CURVATURE_SAMPLES // jnp.maximum((past.shares > 0).sum(), 1))
+
+    def matvec(vector: Array) -> Array:
+        """Σ α_k H_k·v, on a draw that is spread over the cohort."""
+
+        def product(item: tuple[Task, PyTree]) -> Array:
+            return side.curvature(*item, samples, limit)(vector)
+
+        items, execution = (past.tasks, past.sent), side.local.execution
+        return matmul(past.shares, batched_map(product, items, execution, cost=past.cost))
+
     # A restart must not depend on who else takes part, or on their order.
     key = jax.random.fold_in(jax.random.key(0), past.index)
-    values, rotation, basis = lanczos(pooled_hessian(side, past, samples), past.gradient, rank, key)
+    values, rotation, basis = lanczos(matvec, past.gradient, rank, key)
     steps = side.local.steps(past.tasks.size)[:, None]
     effects = trees.mix(past.shares, many_steps(values, side.local.learning_rate, steps)[0])
     return effects, basis, rotation, effects
 
 
-def pooled_hessian(side: ClientSide, past: Past, samples: int) -> Callable[[Array], Array]:
-    """v ↦ Σ α_k H_k·v, on a draw that is spread over the cohort."""
-    limit, local = -(-CURVATURE_SAMPLES // jnp.maximum((past.shares > 0).sum(), 1)), side.local
-
-    def matvec(vector: Array) -> Array:
-        products = batched_map(
-            lambda item: side.curvature(item[0], item[1], samples, limit)(vector),
-            (past.tasks, past.sent),
-            local.execution,
-            cost=past.cost,
-        )
-        return matmul(past.shares, products)
-
-    return matvec
-
-
-def widest_draw(past: Past) -> int:
+def _widest_draw(past: Past) -> int:
     """Room for a client's part of the curvature samples, in one of a few sizes.
 
     Empty slots and excluded clients leave their part to the others. Under `jit` they cannot.
@@ -121,15 +104,15 @@ def widest_draw(past: Past) -> int:
 def _settle(options: Options, clients: Clients, state: RippleState) -> RippleState:
     """The oldest round's clients measure their samples against two directions."""
     past, gradients = state.window[0], tuple(round.gradient for round in state.window)
-    side, directions = options.side(state, clients, past), folded(state.curvature, gradients)
-    earn = Partial(_replayed if options.replay else _at_end, side, directions)
+    side, directions = options.side(state, clients, past), _directions(state.curvature, gradients)
+    earn = Partial(_earnings, Static(options.replay), side, directions)
     earnings = options.each(earn, (past.tasks, past.sent), past)
     state = dataclasses.replace(state, accounts=state.accounts.credit(past, earnings))
-    return low_rank.tracked(options, state, side, by_depth, Partial(_push, side, directions))
+    return chain.tracked(options, state, side, _by_depth, Partial(_push, side, directions))
 
 
 @jax.jit
-def folded(curvature: Curvature, gradients: tuple[Array, ...]) -> Float[Array, "2 d"]:
+def _directions(curvature: Curvature, gradients: tuple[Array, ...]) -> Float[Array, "2 d"]:
     """For drop, the round's own gradient (1). For ripple, the later ones, folded back."""
     basis, (first, *later) = curvature.subspace.basis, gradients
     inside = trees.products(gradients, [basis])
@@ -138,29 +121,28 @@ def folded(curvature: Curvature, gradients: tuple[Array, ...]) -> Float[Array, "
     return jnp.stack([first, sum(later, change[0])])
 
 
-def _own(side: ClientSide, directions: Array, task: Task, update: PyTree) -> damping.Damping:
+def _damping(side: ClientSide, directions: Array, task: Task, update: PyTree) -> Damping:
     """How the rest of its round damps a sample (4). The cohort's curvature would not tell: a skewed
     client's is another, and most of a sample's effect is undone by its own client."""
-    return damping.Damping.at(directions[0] + directions[1], side, (task, update), damping.PLAIN)
+    return Damping.at(directions[0] + directions[1], side, (task, update), PLAIN)
 
 
-def _at_end(side: ClientSide, directions: Array, item: tuple[Task, PyTree]) -> Array:
-    item = item[0], side.update(*item)
-    return side.at_end(_own(side, directions, *item).of(directions)[0], item)
-
-
-def _replayed(side: ClientSide, directions: Array, item: tuple[Task, PyTree]) -> Array:
-    own = _own(side, directions, item[0], side.update(*item))
-    return side.replay(own.of(directions)[0], item[0])
+def _earnings(replay: Static, side: ClientSide, directions: Array, item: tuple[Task, Any]) -> Array:
+    """Each sample's gradient is taken at its own steps, or else near the client's final model."""
+    task, update = item[0], side.update(*item)
+    damped = _damping(side, directions, task, update).of(directions)[0]
+    if replay.value:
+        return side.replay(damped, task)
+    return side.final_terms(task, update, damped, jnp.array(True))
 
 
 def _push(side: ClientSide, directions: Array, item: tuple[Task, Array]) -> Array:
-    own = _own(side, directions, item[0], side.update(item[0], None))
-    return own.left_of(side.push(item))
+    damping = _damping(side, directions, item[0], side.update(item[0], None))
+    return damping.left_of(side.push(item))
 
 
 @jax.jit
-def by_depth(curvature: Curvature, gradients: tuple[Array, ...], pushes: Array) -> Array:
+def _by_depth(curvature: Curvature, gradients: tuple[Array, ...], pushes: Array) -> Array:
     """−g_{t+r}ᵀ P_{t,r} b for each change b that was made in the oldest round, and each depth r."""
     basis, stack = curvature.subspace.basis, jnp.stack(gradients)
     start, inside = matmul(pushes, basis.T), matmul(stack, basis.T)
@@ -169,7 +151,7 @@ def by_depth(curvature: Curvature, gradients: tuple[Array, ...], pushes: Array) 
 
 
 @jax.jit
-def priced(curvature: Curvature, gradient: Array) -> Float[Array, "depth d"]:
+def _priced(curvature: Curvature, gradient: Array) -> Float[Array, "depth d"]:
     """What each round's updates are priced against now: Pᵀ g."""
     basis = curvature.subspace.basis
     inside = matmul(basis, gradient)

@@ -1,10 +1,7 @@
 """Per-sample gradients, Hessian products, and a Lanczos iteration that survives a breakdown.
 
-If a loop's length differs between them, JAX selects between the old and the new state at every
-step, which copies all of it. If a branch's condition differs, JAX runs both sides for everybody.
-
-matfree 0.6.3 has no hook for one: past the operator's rank it returns wrong eigenvalues, and
-cutting its result short loses repeated ones. A restart has to happen inside the loop.
+matfree 0.6.3 has no hook for a breakdown: past the operator's rank it returns wrong eigenvalues,
+and cutting its result short loses repeated ones. A restart has to happen inside the loop.
 """
 
 from collections.abc import Callable
@@ -27,17 +24,6 @@ from fedjax_value.core.trees import PyTree, matmul
 # In units of the type's rounding error: what is left of a vector after projection, and an
 # eigenvalue beside the largest, count as zero below these.
 _BREAKDOWN, _NEGLIGIBLE = 100, 16
-
-
-@jax.custom_batching.custom_vmap
-def largest(number: Array) -> Array:
-    """`number` itself, or under `vmap` the largest of the batch, which is then not batched."""
-    return number
-
-
-@largest.def_vmap
-def _over_the_batch(size: int, batched: list[bool], number: Array) -> tuple[Array, bool]:
-    return largest(number.max(0) if batched[0] else number), False
 
 
 def per_sample_gradients(
@@ -124,20 +110,12 @@ def top_pairs(
     matvec: Callable[[Array], Array], like: Float[Array, " d"], k: int, steps: int, key: Array
 ) -> tuple[Float[Array, " k"], Float[Array, "k d"]]:
     """`top_eigenpairs` on flat vectors."""
-    values, rotation, basis = top_factors(matvec, like, k, steps, key)
-    return values, trees.combined(rotation, [basis])
-
-
-def top_factors(
-    matvec: Callable[[Array], Array], like: Float[Array, " d"], k: int, steps: int, key: Array
-) -> tuple[Float[Array, " k"], Float[Array, "k s"], Float[Array, "s d"]]:
-    """`top_pairs`, with the vectors left as `rotation @ basis`. That saves the room for k."""
     values, rotation, basis = lanczos(matvec, jnp.zeros_like(like), steps, key)
     order = jnp.argsort(-jnp.abs(values))[:k]
     values, rotation = values[order], rotation[order]
     spare = jnp.abs(values) <= _NEGLIGIBLE * jnp.finfo(like.dtype).eps * jnp.abs(values[0])
     values, rotation = (trees.pad_rows(x, k) for x in trees.keep_rows(~spare, (values, rotation)))
-    return values, rotation, basis
+    return values, trees.combined(rotation, [basis])
 
 
 def lanczos(
@@ -186,16 +164,16 @@ def short_lanczos(
     def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         earlier, vector, link = carry
         image = matvec(vector).astype(start.dtype) - link * earlier
-        own = matmul(image, vector)
-        image -= own * vector
+        diagonal = matmul(image, vector)
+        image -= diagonal * vector
         length = jnp.sqrt(matmul(image, image))
-        length = jnp.where(length <= _BREAKDOWN * eps * (jnp.abs(own) + link), 0, length)
-        return (vector, image * trees.ratio(1, length), length), (vector, own, length)
+        length = jnp.where(length <= _BREAKDOWN * eps * (jnp.abs(diagonal) + link), 0, length)
+        return (vector, image * trees.ratio(1, length), length), (vector, diagonal, length)
 
     first = 0 * start, trees.unit_rows(start[None])[0], jnp.zeros((), start.dtype)
-    basis, diagonal, links = jax.lax.scan(advance, first, length=steps)[1]
+    basis, entries, links = jax.lax.scan(advance, first, length=steps)[1]
     links = jnp.diag(links[:-1], 1)
-    values, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + links + links.T)
+    values, vectors = jnp.linalg.eigh(jnp.diag(entries) + links + links.T)
     return values, vectors.T, basis
 
 
@@ -211,3 +189,18 @@ def _orthonormalised(vector: Array, along: Array, basis: Array) -> tuple[Array, 
     vector -= matmul(matmul(basis, vector), basis)
     after = jnp.linalg.norm(vector)
     return trees.ratio(vector, after), trees.ratio(after, before)
+
+
+@jax.custom_batching.custom_vmap
+def largest(number: Array) -> Array:
+    """`number` itself, or under `vmap` the largest of the batch, which is then not batched.
+
+    Under `vmap`, a loop whose length is batched selects between the old and the new state at every
+    step, which copies all of it. A branch whose condition is batched runs both sides for everybody.
+    """
+    return number
+
+
+@largest.def_vmap
+def _over_the_batch(size: int, batched: list[bool], number: Array) -> tuple[Array, bool]:
+    return largest(number.max(0) if batched[0] else number), False

@@ -19,15 +19,16 @@ from jaxtyping import Array, Float
 from fedjax_value import migrations
 from fedjax_value.core import round, trees
 from fedjax_value.core.batching import batched_map
-from fedjax_value.core.checks import InputError, check_choice, check_count
-from fedjax_value.core.objective import Objective, as_validation
+from fedjax_value.core.checks import InputError, check_count
+from fedjax_value.core.objective import Objective
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.samples import optimizers
-from fedjax_value.samples.accounts import Accounts, Past, SampleValues, Stability
 from fedjax_value.samples.curvature import largest
+from fedjax_value.samples.divergence import Stability
+from fedjax_value.samples.window import Accounts, Past
 from fedjax_value.training.checkpoint import Store, as_checkpoint, fingerprint
 from fedjax_value.training.coalitions import changing_part
 from fedjax_value.training.fedavg import FedAvg, State
@@ -41,42 +42,24 @@ from fedjax_value.training.valuation import Valuation
 _TAPE_BYTES, _CPU_TAPE_BYTES = 2**28, 2**22
 
 
-def exact_influence(
+def differentiate(
     fed: FedAvg,
     params: PyTree,
     clients: Clients,
-    validation_set: Any,
+    data: Any,
     key: Array,
-    *,
-    rounds: int = 20,
-    target: str = "final",
-    on_round: Callable[[Report], Any] | None = None,
-    checkpoint: Any = None,
-) -> SampleValues:
-    """−∂target/∂weight for every sample, through the whole run and any Optax optimisers.
-
-    It is a derivative, not a Shapley value: the first-order rise in the target if the sample were
-    removed. It keeps one model for each round. If training diverges, it warns and gives NaN.
-
-    Args:
-        fed: From `fv.fedavg`. On the clients, Adam and its kin need `eps_root > 0`.
-        params: The first global model.
-        clients: The federation.
-        validation_set: `(x_val, y_val)`.
-        key: As in `fv.simulate`, which trains the same model from it.
-        rounds: How many rounds to run.
-        target: "final" is the validation loss after the last round. "trajectory" is its sum over
-            the rounds, which Ripple Shapley approximates.
-        on_round: Called with a `Report` after each round of the forward pass.
-        checkpoint: As in `fv.simulate`. Both passes are saved, each in a subfolder.
-    """
-    check_choice("target", target, ("final", "trajectory"))
-    local, params, data = fed.local, trees.as_arrays(params), as_validation(validation_set)
+    rounds: int,
+    target: str,
+    on_round: Callable[[Report], Any] | None,
+    checkpoint: Any,
+) -> tuple[Accounts, PyTree, Stability]:
+    """Both passes of `fv.exact_influence`: the accounts, the trained model and its stability."""
+    local, first = fed.local, fed.init(params, key)
     moving, floats = changing_part(fed, params, clients), trees.floats(params, params)
     # Statistics reach the loss too, so they count as trainable here.
     objective = Objective(local.model.differentiating(params, moving), local.loss, local.execution)
     objective.check(params, data)
-    taken = optimizers.blank(fed, fed.init(params, key), moving)
+    taken = optimizers.blank(fed, first, moving)
     local.execution.require(
         check_count("rounds", rounds) * trees.num_bytes((moving, taken)),
         f"the models of {rounds} rounds",
@@ -90,8 +73,7 @@ def exact_influence(
         settings = {"rounds": rounds, "target": target, "validation": fingerprint(data)}
         store = Store(as_checkpoint(checkpoint).within("reverse").including(**settings))
         forward = dataclasses.replace(forward, at_end=True).including(**settings)
-        start = fed, fed.init(params, key), clients
-        forward = migrations.influence_checkpoint(forward, start, tape)
+        forward = migrations.influence_checkpoint(forward, (fed, first, clients), tape)
 
     def watch(report: Report) -> None:  # What `on_round` returns is not kept.
         if on_round:
@@ -102,19 +84,17 @@ def exact_influence(
 
     accounts, stability = Accounts.start(clients, 1, rounds), _stability(fed, clients, run, data)
     if not stability.holds(jnp.zeros(len(clients)), rounds):
-        return stability.judged(accounts.values(clients, run.params), rounds)
+        return accounts, run.params, stability
 
-    adjoint, of_state = (
-        objective.gradient(run.params, data),
-        optimizers.unfelt(run.state.server_state),
-    )
+    adjoint = objective.gradient(run.params, data)
+    of_state = optimizers.zero_adjoint(run.state.server_state)
     reverse, done = _Reverse.of(local, clients, params, accounts.capacity), 0
+
+    def stored() -> PyTree:
+        return accounts, round.with_placeholders(floats, adjoint), of_state
+
     if store:
-        done, like = (
-            store.checkpoint.step,
-            (accounts, round.with_placeholders(floats, adjoint), of_state),
-        )
-        accounts, adjoint, of_state = store.load(like)[0]
+        done, (accounts, adjoint, of_state) = store.checkpoint.step, store.load(stored())[0]
         adjoint = round.without_placeholders(adjoint)
     for number in reversed(range(rounds - done)):
         cohort, (part, shares, taken) = run.history[number].cohort, _row(run.result, number)
@@ -133,18 +113,15 @@ def exact_influence(
         direct = objective.gradient(start.params, data) if target == "trajectory" else None
         adjoint = _before(adjoint, shares, changes, direct, rest)
         if store and store.due(last=number == 0):
-            store.save(
-                rounds - number, (accounts, round.with_placeholders(floats, adjoint), of_state), []
-            )
+            store.save(rounds - number, stored(), [])
 
-    found = accounts.values(clients, run.params)
-    if local.optimizer is not None and not np.isfinite(found.values).all():
+    if local.optimizer is not None and not np.isfinite(accounts.terms).all():
         raise InputError(
             "the derivative of training is not finite. Adam, RMSProp and their kin take a square "
             "root at 0: pass eps_root > 0, as in optax.adam(1e-3, eps_root=1e-8). Otherwise "
             "training is unstable: lower the learning rate"
         )
-    return stability.judged(found, rounds)
+    return accounts, run.params, stability
 
 
 def _stability(fed: FedAvg, clients: Clients, run: Run, data: Any) -> Stability:
@@ -154,13 +131,13 @@ def _stability(fed: FedAvg, clients: Clients, run: Run, data: Any) -> Stability:
     loss = functools.partial(fed.local.objective.value, data=data)
     first, *losses = *map(loss, taped), loss(run.params)
     stability = Stability.start(first)
-    for after, entry, own in zip(losses, run.history, np.asarray(shares), strict=True):
-        stability = stability.after(after, sizes[entry.cohort], own)
+    for after, entry, row in zip(losses, run.history, np.asarray(shares), strict=True):
+        stability = stability.after(after, sizes[entry.cohort], row)
     return stability
 
 
 def _taping(moving: PyTree, taken: Any, rounds: int, width: int) -> Valuation:
-    """Keeps each round's first model, less its frozen leaves; the shares; and `server.taken`."""
+    """Keeps each round's first model, less its frozen leaves; the shares; and what was `taken`."""
 
     def init(params: PyTree, ids: Any) -> PyTree:
         like = moving, jnp.zeros(width), taken
@@ -223,16 +200,14 @@ class _Reverse:
 
         def undo_stretch(done: Array, carry: Any) -> Any:
             stretch = count - 1 - done
-            start, origin = (
-                stretch * self.length,
-                first if marks is None else trees.take(marks, stretch),
-            )
+            start = stretch * self.length
+            origin = first if marks is None else trees.take(marks, stretch)
             length = jnp.minimum(longest - start, self.length)
             tape = _record(lambda i, p: advance(start + i, p), origin, length, self.length)
 
             def undo(done: Array, carry: Any) -> Any:
                 place = length - 1 - done
-                undone = self._undo(params, task, start + place, trees.take(tape, place), *carry)
+                undone = self._undo(params, task, start + place, trees.take(tape, place), carry)
                 if self.local.execution.on_cpu:
                     return undone
                 return jax.tree.map(Partial(jnp.where, start + place < steps), undone, carry)
@@ -250,14 +225,9 @@ class _Reverse:
         return earnings[:, None], jax.vjp(start, model)[1](seed)[0]
 
     def _undo(
-        self,
-        base: PyTree,
-        task: Task,
-        step: Array,
-        progress: Progress,
-        earnings: Array,
-        seed: PyTree,
+        self, base: PyTree, task: Task, step: Array, progress: Progress, carry: tuple[Array, PyTree]
     ) -> tuple[Array, PyTree]:
+        earnings, seed = carry
         batch = self.local.batch(self.clients, task, step, None)
 
         def take_step(part: PyTree, weights: Array) -> PyTree:

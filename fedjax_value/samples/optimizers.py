@@ -18,7 +18,7 @@ from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.samples.client import ClientSide
 from fedjax_value.training.fedavg import FedAvg, State
-from fedjax_value.training.local import LocalTraining, Task
+from fedjax_value.training.local import LocalTraining, Task, at_rate
 from fedjax_value.training.server import ServerStep
 
 # The probe takes one epoch, or so many steps if that is more: momentum needs them to build up.
@@ -27,14 +27,14 @@ Taken = tuple[PyTree, PyTree]
 """What a server's step was taken from: the optimiser's state, and the mean update."""
 
 
-def of_client(side: ClientSide, item: tuple[Task, PyTree]) -> Float[Array, " d"]:
+def client_rates(side: ClientSide, item: tuple[Task, PyTree]) -> Float[Array, " d"]:
     """Each parameter's rate, as a mean over the steps in which it had a gradient.
 
     The gradients are taken along the straight way from the global model to the client's final one.
     """
     (task, update), local = item, side.local
-    optimizer, trained = _optimizer(local), side.trainable(side.params)
-    steps = local.steps(task.size)
+    optimizer = at_rate(local.optimizer, local.learning_rate)
+    trained, steps = side.trainable(side.params), local.steps(task.size)
     count = jnp.minimum(steps, jnp.maximum(steps // local.epochs, _LEAST_STEPS))
     ones = jax.tree.map(jnp.ones_like, trained)
 
@@ -45,7 +45,7 @@ def of_client(side: ClientSide, item: tuple[Task, PyTree]) -> Float[Array, " d"]
         gradient = jax.grad(lambda p: local.losses(p, params, batch)[0].sum())(
             side.trainable(params)
         )
-        state, nudged, rate = _response(optimizer, trained, (gradient, state), (ones, nudged))
+        state, nudged, rate = response(optimizer, trained, (gradient, state), (ones, nudged))
         # Later steps count for more, as they stand for the rest of the round too.
         energy = jax.tree.map(lambda g: (step + 1) * trees.widen(g) ** 2, gradient)
         total = jax.tree.map(lambda t, e, r: t + e * r, total, energy, rate)
@@ -70,7 +70,7 @@ def check(local: LocalTraining, params: PyTree) -> None:
         )
 
 
-def _response(
+def response(
     optimizer: Any, trained: PyTree, point: tuple[PyTree, PyTree], nudges: tuple[PyTree, PyTree]
 ) -> tuple[PyTree, PyTree, PyTree]:
     """One step from a gradient and a state: the next state, its tangent, and minus the step's."""
@@ -91,22 +91,18 @@ def _response(
 @jax.jit
 def _treats_apart(local: LocalTraining, trained: PyTree) -> Array:
     """Whether flipping some of a nudge's signs flips just those of the response."""
-    optimizer, flat = _optimizer(local), trees.ravel(trained)
+    optimizer, flat = at_rate(local.optimizer, local.learning_rate), trees.ravel(trained)
     noise = jax.random.normal(jax.random.key(0), flat.shape, flat.dtype)
     signs, state = jnp.where(noise > 0, 1, -1), optimizer.init(trained)
     still, zeros = optax.tree.zeros_like((trees.floats(state, state), trained))
-    state = _response(optimizer, trained, (trees.unravel(trained, noise), state), (zeros, still))[0]
+    state = response(optimizer, trained, (trees.unravel(trained, noise), state), (zeros, still))[0]
 
-    def response(nudge: Array) -> Array:  # At a gradient of 0, which no clipping mixes.
+    def rates(nudge: Array) -> Array:  # At a gradient of 0, which no clipping mixes.
         nudges = trees.unravel(trained, nudge), still
-        return trees.ravel(_response(optimizer, trained, (zeros, state), nudges)[2])
+        return trees.ravel(response(optimizer, trained, (zeros, state), nudges)[2])
 
-    plain, flipped = response(signs**2), response(signs)
+    plain, flipped = rates(signs**2), rates(signs)
     return jnp.abs(plain - signs * flipped).max() <= 0.01 * jnp.abs(plain).max()
-
-
-def _optimizer(local: LocalTraining) -> Any:
-    return local.optimizer(local.learning_rate) if callable(local.optimizer) else local.optimizer
 
 
 def blank(fed: FedAvg, server: State, part: PyTree) -> Taken | None:
@@ -123,7 +119,7 @@ def taken(round: Round, part: PyTree) -> Taken:
     return round.server_state, trees.mix(round.shares, updates)
 
 
-def unfelt(state: PyTree) -> PyTree:
+def zero_adjoint(state: PyTree) -> PyTree:
     """The adjoint of a state that no later round reads."""
     return jax.tree.map(jnp.zeros_like, trees.floats(state, state))
 

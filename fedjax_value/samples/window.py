@@ -1,83 +1,126 @@
-"""What the variants of Ripple Shapley share: their options, and a window of the latest rounds.
+"""The samples' accounts, and Ripple Shapley's window of rounds that are still to be settled.
 
 A round's samples are paid once the later gradients are known, so each round waits in the window
-until it is the oldest.
+until it is the oldest. All three variants share this, and their options.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from fedjax_value.core import trees
-from fedjax_value.core.batching import batched_map
-from fedjax_value.core.checks import InputError
+from fedjax_value.core.batching import batched_map, power_of_two
+from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.round import Round, with_placeholders, without_placeholders
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.samples.accounts import Accounts, Past, SampleValues, Stability
 from fedjax_value.samples.client import ClientSide
+from fedjax_value.samples.divergence import Stability
 from fedjax_value.training.coalitions import changing_part
 from fedjax_value.training.fedavg import FedAvg, State
+from fedjax_value.training.local import Task
+
+T = TypeVar("T")
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class DropTerm:
-    """How the paper's Eq. 5 is taken, and on which data.
+class Past:
+    """What is kept of a round until it is settled. A blank one has the index -1.
 
     Attributes:
-        data: The shared validation set, or every client's own rows, end to end.
-        offsets: With the clients' own rows, where each one's start.
-        mix: With shared rows made local, each client's weight for a row of each class.
-        width: The most rows that one client uses.
-        exact: Whether to take differences of losses instead of slopes.
+        params: The global model before it, with placeholders for frozen leaves.
+        index: Its number.
+        cohort: Who took part.
+        tasks: What they trained on, which lets them replay it.
+        shares: Their weights in the aggregate. 0 for an excluded client.
+        gradient: The validation gradient after it.
+        updates: Their updates, in the same form, where the variant keeps them.
+        rates: With those, each one's learning rates, if the clients have an optimiser.
+        taken: What the server's optimiser took its step from, if it has one.
     """
 
-    data: tuple[PyTree, PyTree]
-    offsets: Array | None
-    mix: Array | None
-    width: int = dataclasses.field(metadata=STATIC)
-    exact: bool = dataclasses.field(metadata=STATIC)
+    params: PyTree
+    index: Int[Array, ""]
+    cohort: Int[Array, " m"]
+    tasks: Task
+    shares: Float[Array, " m"]
+    gradient: Any
+    updates: PyTree
+    rates: Any = None
+    taken: Any = None
+
+    @property
+    def sent(self) -> PyTree:
+        """The updates, with None for the frozen leaves."""
+        return without_placeholders(self.updates)
+
+    @property
+    def live(self) -> Array:
+        """False for a blank."""
+        return self.index >= 0
+
+    @property
+    @jax.jit
+    def cost(self) -> Array:
+        """For the batched map: each client's size, or 0 if it earns nothing."""
+        return jnp.where(self.shares > 0, self.tasks.size, 0)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accounts:
+    """What has been settled so far.
+
+    Attributes:
+        terms: A row for each sample, with a column for each term, such as drop and ripple.
+        by_round: Each client's value, by the round in which its samples were used. Rounds past
+            its length are not listed.
+        capacity: At least the largest client's size.
+    """
+
+    terms: Float[Array, "samples terms"]
+    by_round: Float[Array, "rounds n"]
+    capacity: int = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(
-        cls, shared: Any, clients: Clients, local: bool, held_out: Clients | None, exact: bool
-    ) -> "DropTerm":
-        """Choose among shared rows, the clients' own, and shared rows in each one's label mix."""
-        if held_out is not None:
-            own = held_out.subset(clients.ids)
-            return cls((own.x, own.y), own.offsets, None, int(own.sizes.max()), exact)
-        mix = _label_mix(shared[1], clients) if local else None
-        return cls(shared, None, mix, trees.length(shared), exact)
-
-    def rows_of(self, client: Array) -> tuple[PyTree, Array]:
-        """The data that the client takes it on, and each row's weight."""
-        data, weights = self.data, jnp.ones(self.width)
-        if self.offsets is not None:
-            rows = self.offsets[client] + jnp.arange(self.width)
-            weights = rows < self.offsets[client + 1]
-            data = trees.take(data, jnp.minimum(rows, self.offsets[client + 1] - 1))
-        elif self.mix is not None:
-            weights = self.mix[client, data[1]]
-        return data, trees.shares(weights)
-
-
-def _label_mix(labels: PyTree, clients: Clients) -> Array:
-    whole = isinstance(labels, jax.Array) and labels.ndim == 1 and labels.dtype.kind in "iu"
-    if not whole or min(labels.min(), clients.y.min()) < 0:
-        raise InputError(
-            'validation="local" needs a class for every row, or held_out= with own rows'
+    def start(cls, clients: Clients, terms: int, rounds: int) -> "Accounts":
+        """Empty accounts."""
+        if clients.spread:
+            raise InputError("sample values need every client's data in one process")
+        largest = clients.num_samples
+        if is_concrete(clients.offsets):
+            largest = int(np.diff(np.asarray(clients.offsets)).max())
+        # A power of two, so that federations of about one shape share their compiled programs.
+        capacity = power_of_two(largest)
+        return cls(
+            jnp.zeros((clients.num_samples, terms)), jnp.zeros((rounds, len(clients))), capacity
         )
-    classes = int(max(labels.max(), clients.y.max())) + 1
-    counts = jnp.zeros((len(clients), classes)).at[clients.owners, clients.y].add(1)
-    return trees.ratio(counts, np.bincount(labels, minlength=classes))
+
+    @jax.jit
+    def credit(self, past: Past, earnings: Float[Array, "m capacity terms"]) -> "Accounts":
+        """Add what the cohort's samples earned, weighted by their clients' shares."""
+        earnings = past.shares[:, None, None] * earnings
+        slots = jnp.arange(self.capacity)
+        real = slots < past.tasks.size[:, None]
+        rows = jnp.where(real, past.tasks.start[:, None] + slots, len(self.terms))
+        by_round = self.by_round
+        if len(by_round):
+            by_round = by_round.at[past.index, past.cohort].add(earnings.sum((1, 2)), mode="drop")
+        return Accounts(self.terms.at[rows].add(earnings, mode="drop"), by_round, self.capacity)
+
+    @jax.jit
+    def sums(self, clients: Clients) -> tuple[Float[Array, " samples"], Float[Array, " n"]]:
+        """Each sample's value, and each client's total."""
+        values = self.terms.sum(1)
+        return values, jax.ops.segment_sum(values, clients.owners, len(clients))
 
 
 @pytree
@@ -99,10 +142,10 @@ class RippleState:
     window: tuple[Past, ...]
     blank: Past
     curvature: Any
-    drop_term: DropTerm | None
+    drop_term: Any
     trajectories: Any
     prices: Any
-    stability: Stability | None = None
+    stability: Stability
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,13 +184,10 @@ def empty(
     options: Options, server: State, clients: Clients, width: int, rounds: int, vectors: int
 ) -> RippleState:
     """A window of blank rounds of `width` clients. The variant needs room for more `vectors`."""
-    execution, moving = (
-        options.fed.local.execution,
-        changing_part(options.fed, server.params, clients),
-    )
-    trained = options.fed.local.model.trainable_part(server.params)
+    local, moving = options.fed.local, changing_part(options.fed, server.params, clients)
+    execution, trained = local.execution, local.model.trainable_part(server.params)
     dimension, model = options.dimension(server), trees.num_bytes(moving)
-    updates = options.depth * width * (model + 4 * dimension * bool(options.fed.local.optimizer))
+    updates = options.depth * width * (model + 4 * dimension * bool(local.optimizer))
     needed = options.depth * model + 4 * dimension * (options.depth + vectors)
     needed += options.prices * updates
     advice = 'lower depth, rank or subspace, or use variant="sweep"'
@@ -157,16 +197,12 @@ def empty(
 
     cohort, zeros, gradient = _zeros(moving if keep else None, width, trained)
     zeros = with_placeholders(trees.floats(server.params, server.params), zeros) if keep else None
-    params, tasks = (
-        with_placeholders(server.params, moving),
-        options.fed.tasks(server, clients, cohort),
-    )
+    params = with_placeholders(server.params, moving)
+    tasks = options.fed.tasks(server, clients, cohort)
     blank = Past(params, jnp.int32(-1), cohort, tasks, jnp.zeros(width), gradient, zeros)
     accounts, window = Accounts.start(clients, 2, rounds), (blank,) * options.depth
-    loss = options.fed.local.objective.value_and_gradient(server.params, options.data)[0]
-    return RippleState(
-        server, accounts, window, blank, None, None, None, None, Stability.start(loss)
-    )
+    stability = Stability.start(local.objective.value_and_gradient(server.params, options.data)[0])
+    return RippleState(server, accounts, window, blank, None, None, None, None, stability)
 
 
 def admit(
@@ -191,18 +227,26 @@ def admit(
     updates = with_placeholders(floats, trees.part_like(moving, round.updates))
     past = Past(params, round.index, round.cohort, tasks, round.shares, gradient, updates)
     kept = past if blank.updates is not None else dataclasses.replace(past, updates=None)
-    state = dataclasses.replace(state, server=server, window=(*state.window[1:], kept))
-    if state.stability is not None:
-        stability = state.stability.after(loss, round.sizes, past.shares)
-        state = dataclasses.replace(state, stability=stability)
-    return state, past
+    window = *state.window[1:], kept
+    stability = state.stability.after(loss, round.sizes, past.shares)
+    return dataclasses.replace(state, server=server, window=window, stability=stability), past
 
 
-def values(state: RippleState, clients: Clients) -> SampleValues:
-    """What has been settled."""
-    drop, ripple = state.accounts.terms.T
-    found = state.accounts.values(clients, state.server.params)
-    return dataclasses.replace(found, drop=drop, ripple=ripple, trajectories=state.trajectories)
+def when(condition: Array, action: Callable[[T], T], state: T) -> T:
+    """`action(state)` if the condition holds. Outside `jit` it stays on the host's threads."""
+    if is_concrete(condition):
+        return action(state) if condition else state
+    return jax.lax.cond(condition, action, lambda state: state, state)
+
+
+def fold(action: Callable[[T, Any], T], state: T, items: Sequence[Any]) -> T:
+    """Run `action` over `items`: on the host outside `jit`, and inside it as one `scan`."""
+    if not items or is_concrete(state, items):
+        for item in items:
+            state = action(state, item)
+        return state
+    stack = trees.stack(items)
+    return jax.lax.scan(lambda state, item: (action(state, item), None), state, stack)[0]
 
 
 @functools.partial(jax.jit, static_argnums=1)

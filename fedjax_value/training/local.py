@@ -33,6 +33,11 @@ Progress = tuple[PyTree, optax.OptState, PyTree]
 """A local model, its optimiser's state, and for FedProx the global model that it is held near."""
 
 
+def at_rate(optimizer: Any, rate: Any) -> Any:
+    """A client's optimiser, which may be given as a function of the learning rate."""
+    return optimizer(rate) if callable(optimizer) else optimizer
+
+
 def shuffled(
     positions: Int[Array, " b"], size: Array, seed: UInt32[Array, ""], epoch: Array, unroll: bool
 ) -> Int[Array, " b"]:
@@ -245,8 +250,7 @@ class LocalTraining:
         return self.step_on(params, progress, self.batch(clients, task, step, weights))
 
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
-        given: Any = self.optimizer or optax.sgd
-        made: Any = given(self.learning_rate) if callable(given) else given
+        made = at_rate(self.optimizer or optax.sgd, self.learning_rate)
         return optax.with_extra_args_support(made)
 
 

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 import fedjax_value as fv
 from fedjax_value.reports.scores import auc
-from fedjax_value.samples.label_odds import log_odds, neighbours_votes
+from fedjax_value.samples.labels import log_odds, neighbours_votes
 from tests.toys import close
 
 KEY = jax.random.key(0)

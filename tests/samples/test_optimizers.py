@@ -63,7 +63,7 @@ def test_the_rates_of_adam_and_of_momentum_are_those_of_their_formulas():
     def probed(optimizer):
         fed = problem(optimizer=optimizer, local_epochs=32)[0]
         task = jax.tree.map(lambda leaf: leaf[1], fed.tasks(fed.init(START, KEY), CLIENTS, BOTH))
-        return optimizers.of_client(ClientSide(fed.local, CLIENTS, START, 32), (task, START))
+        return optimizers.client_rates(ClientSide(fed.local, CLIENTS, START, 32), (task, START))
 
     (x, y), steps = DATA[1], np.arange(1, 33)
     built_up = np.average((1 - 0.9**steps) / 0.1, weights=steps)

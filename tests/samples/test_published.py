@@ -106,7 +106,7 @@ def own_mix(client, labels):
 )
 def test_against_the_dense_transcription(held_out, options, monkeypatch):
     # As many Lanczos steps as dimensions, so that the sketches are the dense ones.
-    monkeypatch.setattr("fedjax_value.samples.low_rank.lanczos_steps", lambda rank: 12)
+    monkeypatch.setattr("fedjax_value.samples.published._lanczos_steps", lambda rank: 12)
     if held_out is own:
         options = options | {"held_out": fv.Clients.from_arrays(HELD_OUT[::-1], [2, 1, 0])}
     found = fv.ripple_shapley(

@@ -20,7 +20,7 @@ from fedjax_value.core.checks import InputError, check_choice
 from fedjax_value.core.metrics import Loss, cross_entropy
 from fedjax_value.core.records import Id, Roster
 from fedjax_value.models.learner import Flat
-from fedjax_value.samples.label_odds import is_dead
+from fedjax_value.samples.divergence import is_dead
 from fedjax_value.samples.saved_run.client import Answer, Part, Visit
 from fedjax_value.samples.saved_run.models import SavedRun
 

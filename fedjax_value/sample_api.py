@@ -1,6 +1,10 @@
-"""Ripple Shapley (Zeng et al.), and two variants of ours: every sample's value from one run."""
+"""The front doors for samples: train once, and value every sample or score every label.
+
+The variants of Ripple Shapley (Zeng et al.), exact influence and the label scores are in `samples`.
+"""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,6 +16,7 @@ from fedjax_value import migrations
 from fedjax_value.core import trees
 from fedjax_value.core.checks import (
     InputError,
+    ValuationWarning,
     check_choice,
     check_count,
     is_concrete,
@@ -21,8 +26,9 @@ from fedjax_value.core.records import pytree
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
-from fedjax_value.samples import corrected, published, sweep
-from fedjax_value.samples.accounts import SampleValues, check_plain_server
+from fedjax_value.reports.sample_values import LabelScores, SampleValues
+from fedjax_value.samples import corrected, influence, labels, published, sweep
+from fedjax_value.samples.divergence import DIVERGED
 from fedjax_value.samples.window import Options, RippleState
 from fedjax_value.training.checkpoint import as_checkpoint, fingerprint
 from fedjax_value.training.fedavg import FedAvg, State
@@ -33,14 +39,6 @@ from fedjax_value.training.valuation import Valuation
 
 VARIANTS = {"corrected": corrected, "sweep": sweep, "published": published}
 _SETTINGS = ("variant", "depth", "rank", "subspace", "local", "exact_drop", "prices", "replay")
-_NOT_TAKEN = {
-    **dict.fromkeys(
-        ["local", "exact_drop"], 'validation="local" and exact_drop are for variant="published"'
-    ),
-    **dict.fromkeys(
-        ["prices", "track"], 'variant="sweep" gives no prices or trajectories: use "corrected"'
-    ),
-}
 
 
 @pytree
@@ -76,16 +74,20 @@ class Ripple(Options):
 
         If training has diverged they are NaN, and outside `jit` there is a warning.
         """
-        found = VARIANTS[self.variant].finalize(self, state, clients)
-        return state.stability.judged(found, state.server.round) if state.stability else found
+        state = VARIANTS[self.variant].finalize(self, state, clients)
+        (drop, ripple), server = state.accounts.terms.T, state.server
+        parts = {"drop": drop, "ripple": ripple, "trajectories": state.trajectories}
+        run = state.accounts, server.params, state.stability, clients, server.round
+        settings = {"method": "ripple", "variant": self.variant, "depth": self.depth}
+        return SampleValues.of(*run, settings, **parts)
 
     def _check_mean(self, before: State, round: Round, after: State) -> None:
         """Refuse a round that was aggregated in another way. Under `jit` that cannot be seen."""
         if not all(map(is_concrete, jax.tree.leaves((before, round.sizes, after)))):
             return
         models = before.params, after.params, self.fed.aggregate(before, round).params
-        old, new, own = (trees.ravel(self.fed.local.model.trainable_part(p)) for p in models)
-        miss, step, size = map(jnp.linalg.norm, (new - own, new - old, old))
+        old, new, mean = (trees.ravel(self.fed.local.model.trainable_part(p)) for p in models)
+        miss, step, size = map(jnp.linalg.norm, (new - mean, new - old, old))
         if miss > 0.01 * step + 1e-6 * size:
             raise InputError(
                 "this round's model is not the one that fed.step gives: Ripple Shapley needs "
@@ -141,21 +143,30 @@ def ripple(
                 f'variant="{variant}" assumes plain SGD: leave optimizer and proximal at None and '
                 'set learning_rate, or use variant="sweep" or fv.exact_influence'
             )
-        check_plain_server(fed, f'variant="{variant}"')
+        if fed.server_optimizer is not None:
+            raise InputError(
+                f'variant="{variant}" needs a server that adds the mean update: leave out '
+                'server_optimizer, or use variant="sweep" or fv.exact_influence'
+            )
     check_choice("validation", validation, ("shared", "local"))
-    if held_out is not None and validation != "local":
+    local, data = validation == "local", as_validation(validation_set)
+    if held_out is not None and not local:
         raise InputError('held_out is for validation="local"')
-    counts = {"depth": depth, "rank": rank, "subspace": subspace}
-    flags = {"local": validation == "local", "exact_drop": exact_drop, "prices": prices}
-    given = {name for name, on in (flags | {"track": track is not None}).items() if on}
-    for name in sorted(given - VARIANTS[variant].TAKES):
-        raise InputError(_NOT_TAKEN[name])
-    track = None if track is None else jnp.asarray(track, int).ravel()
-    settings: Any = {name: check_count(name, count) for name, count in counts.items()} | flags
-    method = Ripple(fed, as_validation(validation_set), held_out, track, variant, **settings)
-    if replay not in (None, *(choices := VARIANTS[variant].replays(method))):
+    if variant != "published" and (local or exact_drop):
+        raise InputError('validation="local" and exact_drop are for variant="published"')
+    if variant == "sweep" and (prices or track is not None):
+        raise InputError('variant="sweep" gives no prices or trajectories: use "corrected"')
+
+    always = variant == "published" or track is not None
+    if replay is None:
+        has_training_mode = fed.local.model.train_apply is not None
+        replay = variant != "sweep" and (always or prices or has_training_mode)
+    elif replay not in ((False,) if variant == "sweep" else (True,) if always else (False, True)):
         raise InputError('"sweep" never replays, and "published" and track= always do')
-    return dataclasses.replace(method, replay=choices[0] if replay is None else replay)
+    track = None if track is None else jnp.asarray(track, int).ravel()
+    depth, rank, subspace = map(check_count, ("depth", "rank", "subspace"), (depth, rank, subspace))
+    flags = local, exact_drop, prices, bool(replay)
+    return Ripple(fed, data, held_out, track, variant, depth, rank, subspace, *flags)
 
 
 @declare(
@@ -216,4 +227,97 @@ def ripple_shapley(
         )
     hooks = {"value": value, "on_round": on_round, "checkpoint": checkpoint}
     run = simulate(fed, params, clients, key, rounds=rounds, **hooks)
-    return dataclasses.replace(run.result, history=run.history)
+    settings = (*run.result.settings, ("rounds", rounds), *fed.settings().items())
+    return dataclasses.replace(run.result, history=run.history, settings=settings)
+
+
+def exact_influence(
+    fed: FedAvg,
+    params: PyTree,
+    clients: Clients,
+    validation_set: Any,
+    key: Array,
+    *,
+    rounds: int = 20,
+    target: str = "final",
+    on_round: Callable[[Report], Any] | None = None,
+    checkpoint: Any = None,
+) -> SampleValues:
+    """−∂target/∂weight for every sample, through the whole run and any Optax optimisers.
+
+    It is a derivative, not a Shapley value: the first-order rise in the target if the sample were
+    removed. It keeps one model for each round. If training diverges, it warns and gives NaN.
+
+    Args:
+        fed: From `fv.fedavg`. On the clients, Adam and its kin need `eps_root > 0`.
+        params: The first global model.
+        clients: The federation.
+        validation_set: `(x_val, y_val)`.
+        key: As in `fv.simulate`, which trains the same model from it.
+        rounds: How many rounds to run.
+        target: "final" is the validation loss after the last round. "trajectory" is its sum over
+            the rounds, which Ripple Shapley approximates.
+        on_round: Called with a `Report` after each round of the forward pass.
+        checkpoint: As in `fv.simulate`. Both passes are saved, each in a subfolder.
+    """
+    check_choice("target", target, ("final", "trajectory"))
+    problem = fed, trees.as_arrays(params), clients, as_validation(validation_set), key
+    run = influence.differentiate(*problem, rounds, target, on_round, checkpoint)
+    settings = {"method": "exact influence", "target": target, "rounds": rounds, **fed.settings()}
+    return SampleValues.of(*run, clients, rounds, settings)
+
+
+def label_scores(
+    fed: FedAvg,
+    params: PyTree,
+    clients: Clients,
+    key: Array,
+    rounds: int = 20,
+    *,
+    on_round: Callable[[Report], Any] | None = None,
+) -> LabelScores:
+    """Train as `fv.simulate` does, and score every label. Higher means more trustworthy.
+
+    It needs no validation set, and takes any optimiser. In a few of the rounds each client runs
+    the global model on its own samples. A label is then weighed against the logits from before the
+    model began to memorise, the client's mix of classes, and the labels of similar samples of that
+    client. Only totals by class are shared. For a regression, or several labels a sample, the
+    score is minus the loss in those rounds.
+
+    Args:
+        fed: From `fv.fedavg`.
+        params: The first global model.
+        clients: The federation. Samples with a negative label get the highest score.
+        key: As in `fv.simulate`, which trains the same model from it.
+        rounds: How many rounds to run.
+        on_round: Called with a `Report` after each round.
+
+    >>> import jax, numpy as np, fedjax_value as fv
+    >>> y = np.arange(60) % 3
+    >>> x = np.random.default_rng(0).normal(np.eye(3)[y], 0.1)
+    >>> y[7] = 2  # It is really a 1.
+    >>> clients = fv.Clients.from_arrays([(x[:30], y[:30]), (x[30:], y[30:])])
+    >>> fed = fv.fedavg(lambda w, x: x @ w, learning_rate=0.1)
+    >>> found = fv.label_scores(fed, np.zeros((3, 3)), clients, jax.random.key(0), rounds=3)
+    >>> found.suspects.tolist(), found.suggested[7].item()
+    ([7], 1)
+    """
+    if clients.spread:
+        raise InputError("label scores need every client's data in one process")
+    wanted, objective = labels.evaluated_rounds(check_count("rounds", rounds)), fed.local.objective
+    fed.check(params := trees.as_arrays(params), clients)
+    seen = labels.RunningLogits.start(objective, params, clients)
+
+    def evaluate(report: Report) -> None:
+        nonlocal seen
+        if (done := int(report.state.round)) in wanted:
+            seen = seen.after(done, objective, report.state.params, clients)
+        if done == rounds and not report.round.included.any():  # Every update overflowed.
+            seen = dataclasses.replace(seen, sound=not report.round.sizes.any() and seen.sound)
+        if on_round:
+            on_round(report)
+
+    trained = simulate(fed, params, clients, key, rounds=rounds, on_round=evaluate).params
+    if not seen.sound:
+        warnings.warn(DIVERGED, ValuationWarning, stacklevel=2)
+    return LabelScores.of(seen, clients, trained, rounds=rounds, **fed.settings())
