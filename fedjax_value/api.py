@@ -36,18 +36,9 @@ from fedjax_value.models.saved import check_copies, check_not_overwritten, match
 from fedjax_value.reports.about import About
 from fedjax_value.reports.sample_values import Attribution
 from fedjax_value.reports.values import ClientValues, Values
-from fedjax_value.samples.saved_run import client, consistency
-from fedjax_value.samples.saved_run.client import Part, checked
 from fedjax_value.samples.saved_run.models import SavedRun
 from fedjax_value.samples.saved_run.replay import Rule
-from fedjax_value.samples.saved_run.server import (
-    UNSTABLE,
-    Server,
-    course,
-    groups_of,
-    relabelled,
-    training_warnings,
-)
+from fedjax_value.samples.saved_run.valuation import attribute, server_of
 from fedjax_value.training import methods
 from fedjax_value.training.checkpoint import Checkpoint, as_checkpoint
 from fedjax_value.training.fedavg import FedAvg
@@ -425,7 +416,7 @@ def value_samples(
             models were saved, or else everybody.
         client_models: For each round, None or a dict by id of the models that were sent back.
         sizes: By id, the numbers of samples of clients whose samples you do not have. The
-            validation set stands in for those, so that a client can value its own by itself.
+            validation set takes their place, so that a client can value its own by itself.
         target: "final" is the last checkpoint's loss, and "trajectory" its sum over the rounds.
         groups: Validation rows whose loss to explain too, in `by_group`: "classes"; a name for
             each row; or a dict of rows or masks by name, such as `{"that one": [7]}`.
@@ -448,47 +439,6 @@ def value_samples(
     check_choice("target", target, ("final", "trajectory"))
     rule = Rule.of(learning_rate, batch_size, local_epochs, optimizer)
     run = SavedRun.of(model, checkpoints, loss)
-    held = Part(run.learner, rule, checked("the validation set", run.learner, validation, 1))
-    rows = groups_of(groups, held.data[1], explain, loss)
-    parts = client.parts_of(clients, run.learner, rule)
-    sizes = client.sizes_of(parts, sizes)
-    rounds = client.cohorts_of(cohorts, client_models, [*sizes], run.rounds)
-    run.check_copies(rounds[1])
-    draws = check_count("seed", seed, 0), check_count("shuffles", shuffles)
-    server = Server(run, parts, sizes, held, *rounds, *draws)
-
-    first, last, failure = course(run, held)
-    told = relabelled(held, run) if explain == "prediction" and not failure else held
-    wanted = [(held, np.arange(held.size)), *((told, own) for own in rows.values())]
-    own = np.array([sizes[name] for name in parts])
-    values, said = np.full((own.sum(), len(wanted)), np.nan), []
-    losses = values[:, 0].copy
-    if not failure:
-        said, server = consistency.check_client_models(server), consistency.with_batch_norm(server)
-        found, misses = server.sweep(wanted, target == "trajectory", on_round or (lambda _: None))
-        if np.isfinite(found).all() and (other := consistency.check_steps(server, misses)).batching:
-            found = other.sweep(wanted, target == "trajectory", lambda _: None)[0]
-        if np.isfinite(found).all():
-            values, losses = found, server.losses()
-        else:
-            failure = UNSTABLE
-    said = [failure] if failure else said + training_warnings(first, last)
-    for doubt in said:
-        warnings.warn(doubt, ValuationWarning, stacklevel=2)
-
-    about = About("loss", held.size, first, joint=last, failed_checks=tuple(said))
-    data = tuple(part.data if isinstance(part, Part) else None for part in parts.values())
-    settings = {"rounds": run.rounds, **rule.settings(), "target": target, "explain": explain}
-    return Attribution(
-        values=values[:, 0],
-        by_group=dict(zip(rows, values.T[1:], strict=True)),
-        ids=tuple(parts),
-        sizes=own,
-        diverged=bool(failure),
-        about=about,
-        groups=rows,
-        validation=told.data,
-        data=data,
-        settings=settings,
-        _losses=losses,
-    )
+    given = clients, validation, sizes, cohorts, client_models, seed, shuffles
+    fields, about = attribute(server_of(run, rule, *given), target, groups, explain, on_round)
+    return Attribution(about=About("loss", **about), **fields)

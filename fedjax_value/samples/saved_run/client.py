@@ -9,8 +9,6 @@ little off the true path it has negative eigenvalues, which blow u up.
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,13 +18,11 @@ import optax
 
 from fedjax_value.core import labels, trees
 from fedjax_value.core.batching import power_of_two
-from fedjax_value.core.checks import InputError, check_count, check_samples
+from fedjax_value.core.checks import InputError, check_samples
 from fedjax_value.core.metrics import Loss, cross_entropy
-from fedjax_value.core.records import Id, Roster
-from fedjax_value.data.clients import Clients
 from fedjax_value.models.learner import Batch, Flat, Learner, Plan, in_batches
 from fedjax_value.samples.saved_run.models import learner_of
-from fedjax_value.samples.saved_run.replay import Path, Rule, Run, Stepper, mean, path_of
+from fedjax_value.samples.saved_run.replay import LocalPath, Progress, Rule, Stepper, mean, path_of
 
 # The gradients that Adam's derivative needs are kept up to this size, and else taken again.
 _TAPE_BYTES = 2**27
@@ -78,7 +74,7 @@ class Answer(NamedTuple):
 class ClientPart:
     """One client's side of `fv.value_samples`, to run where its samples are.
 
-    `value_samples` takes it in place of the client's `(x, y)`, and so it does any stand-in that
+    `value_samples` takes it in place of the client's `(x, y)`, and so it does any proxy that
     has `size` and forwards `answer` and `losses`. Their arguments and results hold only numbers,
     NumPy arrays and dicts of those. `first` is the first checkpoint, and the other arguments are
     those of `value_samples`.
@@ -97,49 +93,50 @@ class ClientPart:
         loss: Loss = cross_entropy,
     ) -> None:
         rule = Rule.of(learning_rate, batch_size, local_epochs, optimizer)
-        learner = learner_of(model, first, loss)[0]
-        self._own = Part(learner, rule, checked("the client", learner, data))
+        self._part = Part.of("the client", learner_of(model, first, loss)[0], rule, data)
 
     @property
     def size(self) -> int:
         """How many samples the client has."""
-        return self._own.size
+        return self._part.size
 
     def answer(self, visit: Visit) -> Answer:
         """One round's work. The server asks for the last round first, and for some rounds again."""
-        return self._own.answer(visit)
+        return self._part.answer(visit)
 
     def losses(self, trained: Flat, statistics: Flat) -> np.ndarray:
         """Each sample's loss under a global model."""
-        return self._own.losses(trained, statistics)
-
-
-def checked(whose: str, learner: Learner, data: Any, least: int = 0) -> tuple[Any, Any]:
-    """`(x, y)` as NumPy arrays that suit the model. `least` is 1 if there must be a row."""
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise InputError(f"{whose} must be a pair (x, y)")
-    x, y = trees.to_numpy(data[0]), jax.device_get(trees.as_targets(data[1]))
-    if not check_samples(whose, x, y, allow_empty=not least):
-        return x, y
-    try:
-        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves((x, y))):
-            raise InputError("some sample holds NaN")
-        learner.check(x, y)
-        if least:
-            labels.check_resolution(data[1])
-    except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        cause = "" if isinstance(error, InputError) else "the model fails on its x: "
-        raise InputError(f"{whose}: {cause}{str(error).splitlines()[0]}") from error
-    return x, y
+        return self._part.losses(trained, statistics)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """`ClientPart`, from arguments that are checked."""
+    """What answers for a `ClientPart`, and for the validation set."""
 
     learner: Learner
     rule: Rule
     data: tuple[Any, Any]
+
+    @classmethod
+    def of(
+        cls, whose: str, learner: Learner, rule: Rule, data: Any, is_validation: bool = False
+    ) -> "Part":
+        """With `(x, y)` as NumPy arrays that suit the model. Only a client may have no rows."""
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise InputError(f"{whose} must be a pair (x, y)")
+        x, y = trees.to_numpy(data[0]), jax.device_get(trees.as_targets(data[1]))
+        if not check_samples(whose, x, y, allow_empty=not is_validation):
+            return cls(learner, rule, (x, y))
+        try:
+            if any(np.isnan(leaf).any() for leaf in jax.tree.leaves((x, y))):
+                raise InputError("some sample holds NaN")
+            learner.check(x, y)
+            if is_validation:
+                labels.check_resolution(data[1])
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            cause = "" if isinstance(error, InputError) else "the model fails on its x: "
+            raise InputError(f"{whose}: {cause}{str(error).splitlines()[0]}") from error
+        return cls(learner, rule, (x, y))
 
     @property
     def size(self) -> int:
@@ -147,7 +144,7 @@ class Part:
         return trees.length(self.data)
 
     def answer(self, visit: Visit, size: int | None = None) -> Answer:
-        """With a `size`, the samples stand in for a client of so many."""
+        """With a `size`, the samples are a proxy for a client of so many."""
         learner = self.learner.with_statistics(visit.statistics, visit.dropout)
         rng = np.random.default_rng(visit.seed)
         size, width = size or self.size, self.rule.batch_size
@@ -160,16 +157,17 @@ class Part:
         stepper = Stepper(self.rule.rate(visit.round), self.rule.optimizer)
         normalises, plan = stepper.normalises(visit.before), Plan(self.data, rows, visit.seed)
         taped = normalises and len(rows) * trees.num_bytes(visit.before) <= _TAPE_BYTES
-        forward = _forward_taping if taped else _forward
-        run, tape = learner.scan(forward, stepper, stepper.start(visit.before, normalises), plan)
+        forward = _taped if taped else _forward
+        start = stepper.start(visit.before, normalises)
+        progress, tape = learner.scan(forward, stepper, start, plan)
         if not visit.directions:
-            return Answer(np.zeros((self.size, 0)), {}, jax.device_get(run.w))
-        path = path_of(visit.before, run, visit.after, len(rows))
+            return Answer(np.zeros((self.size, 0)), {}, jax.device_get(progress.w))
+        path = path_of(visit.before, progress, visit.after, len(rows))
         plan = plan._replace(rows=rows[::-1], notes=trees.take(tape, slice(None, None, -1)))
         directions, slopes = learner.scan(_backward, path, visit.directions, plan)
         earnings, real = np.zeros((self.size, slopes.shape[-1])), rows[::-1] >= 0
         np.add.at(earnings, rows[::-1][real], slopes[real])
-        return Answer(earnings, *jax.device_get((directions, run.w)))
+        return Answer(earnings, *jax.device_get((directions, progress.w)))
 
     def evaluate(self, trained: Flat, statistics: Flat) -> tuple[np.ndarray, np.ndarray, Any]:
         """`Learner.evaluate` for every sample."""
@@ -198,27 +196,27 @@ class Part:
         return in_batches(rows, min(self.rule.batch_size, most))
 
 
-def _forward_taping(learner: Learner, stepper: Stepper, run: Run, batch: Batch) -> tuple[Run, Flat]:
-    return stepper.step(run, *learner.gradient(run.w, batch, True))
+def _taped(learner: Learner, stepper: Stepper, progress: Progress, batch: Batch) -> tuple:
+    return stepper.step(progress, *learner.gradient(progress.w, batch, True))
 
 
-def _forward(learner: Learner, stepper: Stepper, run: Run, batch: Batch) -> tuple[Run, None]:
-    return _forward_taping(learner, stepper, run, batch)[0], None
+def _forward(learner: Learner, stepper: Stepper, progress: Progress, batch: Batch) -> tuple:
+    return _taped(learner, stepper, progress, batch)[0], None
 
 
-def _backward(learner: Learner, path: Path, directions: Flat, batch: Batch) -> tuple[Flat, Any]:
+def _backward(learner: Learner, path: LocalPath, directions: Flat, batch: Batch) -> tuple:
     w, gradient = path.at(batch.step), batch.note
-    if path.brake is not None and gradient is None:
+    if path.correction is not None and gradient is None:
         gradient = mean(*learner.gradient(w, batch, True))
     slopes, products = learner.gauss_newton(w, batch, path.scaled(directions, gradient))
-    return _damped(path.gain, directions, products), slopes
+    return _damped(path.rates, directions, products), slopes
 
 
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(None, 0, 0))
-def _damped(gain: Flat, direction: Flat, product: Flat) -> Flat:
+def _damped(rates: Flat, direction: Flat, product: Flat) -> Flat:
     """u − G·Pu, cut short where it would overshoot: real training never stays unstable."""
-    scaled = optax.tree.mul(gain, product)
+    scaled = optax.tree.mul(rates, product)
     along, length = optax.tree.vdot(scaled, direction), optax.tree.vdot(scaled, product)
     return optax.tree.add_scale(direction, -jnp.clip(trees.ratio(along, length), 0, 1), product)
 
@@ -229,68 +227,3 @@ def _evaluate(learner: Learner, w: Flat, _: None, batch: Batch) -> tuple[None, A
 
 def _add(learner: Learner, w: Flat, totals: Any, batch: Batch) -> tuple[Any, None]:
     return jax.tree.map(lambda a, b: a + b, totals, learner.gradient(w, batch, False)), None
-
-
-def parts_of(clients: Any, learner: Learner, rule: Rule) -> dict[Id, Any]:
-    """By id, what answers for each client: a `Part` for its `(x, y)`, or the user's own object."""
-    if isinstance(clients, Clients):
-        if clients.spread:
-            raise InputError("give each process's clients as an fv.ClientPart, or call it in each")
-        data, ends = jax.device_get(((clients.x, clients.y), clients.offsets))
-        own = [trees.take(data, slice(*pair)) for pair in itertools.pairwise(ends)]
-        clients = dict(zip(clients.ids, own, strict=True))
-    given = dict(clients.items() if isinstance(clients, Mapping) else enumerate(clients))
-    parts = {
-        name: own
-        if hasattr(own, "answer")
-        else Part(learner, rule, checked(f"the client {name!r}", learner, own))
-        for name, own in zip(Roster.of(given).ids, given.values(), strict=True)
-    }
-    if not any(part.size for part in parts.values()):
-        raise InputError("every client is empty: at least one needs a sample")
-    return parts
-
-
-def sizes_of(parts: Mapping[Id, Any], sizes: Any) -> dict[Id, int]:
-    """Every client's number of samples, with those whose samples are not at hand."""
-    if not isinstance(sizes, Mapping | None):
-        raise InputError("sizes must be a dict by client id")
-    found = {name: int(part.size) for name, part in parts.items()}
-    for name, size in (sizes or {}).items():
-        if found.setdefault(name, check_count(f"the size of {name!r}", size, 0)) != size:
-            raise InputError(f"sizes gives the client {name!r} {size}, but it has {found[name]}")
-    return found
-
-
-def cohorts_of(
-    cohorts: Any, local_models: Any, ids: list[Id], rounds: int
-) -> tuple[list[list[Id]], list[Mapping[Id, Any]]]:
-    """For each round, who trained and which of their models were saved."""
-    saved: list[Any] = [models or {} for models in _by_round("client_models", local_models, rounds)]
-    found, known = [], set(ids)
-    for number, cohort in enumerate(_by_round("cohorts", cohorts, rounds)):
-        if not isinstance(models := saved[number], Mapping):
-            raise InputError(f"client_models[{number}] must be a dict of models by client id")
-        cohort = (models or ids) if cohort is None else cohort
-        cohort = np.asarray(cohort).tolist() if hasattr(cohort, "shape") else [*cohort]
-        cohort = [name for name in cohort if name != -1 or name in known]  # An empty slot.
-        for name in [*cohort, *models]:
-            if isinstance(name, bool) or name not in known:
-                raise InputError(
-                    f"round {number} names the client {name!r}, whose samples and size are unknown"
-                )
-        found.append([*dict.fromkeys(cohort)])
-    return found, saved
-
-
-def _by_round(name: str, given: Any, rounds: int) -> list[Any]:
-    if isinstance(given, Mapping):
-        if not set(given) <= set(range(rounds)):
-            raise InputError(f"{name} is a list, or a dict by the rounds 0 to {rounds - 1}")
-        given = [given.get(number) for number in range(rounds)]
-    if len(given := [None] * rounds if given is None else [*given]) != rounds:
-        raise InputError(
-            f"{name} has {len(given)} rounds, but {rounds + 1} checkpoints make {rounds}: the "
-            "model is needed before the first round and after each"
-        )
-    return given

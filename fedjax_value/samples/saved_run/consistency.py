@@ -19,6 +19,7 @@ import numpy as np
 from fedjax_value.core.checks import InputError
 from fedjax_value.models.learner import Flat
 from fedjax_value.samples.saved_run.client import Visit
+from fedjax_value.samples.saved_run.models import client_label
 from fedjax_value.samples.saved_run.server import Server, distance, plus
 
 # Deviations, in lengths of a step. Nothing is measured more finely than the first. One under the
@@ -66,14 +67,11 @@ def with_batch_norm(server: Server) -> Server:
 
 def check_client_models(server: Server) -> list[str]:
     """Refuse those that do not average to the next checkpoint. Gives warnings of the others."""
-    said = []
-    for number in (number for number, models in enumerate(server.local_models) if models):
+    left_out = []
+    for number in (number for number, models in enumerate(server.client_models) if models):
         shares, saved, broken = server.members(number)
-        said += [
-            f"the model of the client {name!r} in round {number} is not finite, so that client is "
-            "left out of the round"
-            for name in broken
-        ]
+        why = "is not finite, so that client is left out of the round"
+        left_out += [f"{client_label(number, name)} {why}" for name in broken]
         if not shares or not saved.keys() >= shares.keys():
             continue
         before, after, mean = server.run.at(number)[0], server.run.at(number + 1)[0], {}
@@ -86,7 +84,7 @@ def check_client_models(server: Server) -> list[str]:
                 "is missing or is of another round, or the server has momentum or another "
                 f"optimiser, clips, or weighs otherwise. {_MEAN_ONLY}"
             )
-    return said
+    return left_out
 
 
 def check_steps(server: Server, misses: np.ndarray) -> Server:
@@ -103,32 +101,35 @@ def check_steps(server: Server, misses: np.ndarray) -> Server:
     if misses.max() < 4 * _NEGLIGIBLE:
         return server
     rounds = min(-(-np.count_nonzero(misses) // 5), 4)
-    if not _fault(server, misses, int(rounds), 2, 1.5) or not (fault := _fault(server, misses)):
+    if not _deviation(server, misses, int(rounds), 2, 1.5) or not (
+        cause := _deviation(server, misses)
+    ):
         return server
     is_torch = hasattr(server.run.learner, "network")
-    if is_torch and not _fault(server, misses, dropout=True):
+    if is_torch and not _deviation(server, misses, dropout=True):
         return server
     ways = [{"in_order": a, "drop_last": b} for a in (False, True) for b in (False, True)]
     others = [dataclasses.replace(server, batching=way) for way in ways]
     far = np.array([*map(_miss, others)])
     for place in (p for p in far.argsort(kind="stable") if p and far[p] < 1.5 * far.min()):
         # It must fit closely: fewer batches also resemble a server that shortens the steps.
-        if not all(_fault(others[place], misses, dropout=on, zoom=4) for on in {False, is_torch}):
+        if not all(
+            _deviation(others[place], misses, dropout=on, strictness=4) for on in {False, is_torch}
+        ):
             return others[place]
-    raise InputError(fault)
+    raise InputError(cause)
 
 
 def _check_growth(server: Server) -> None:
     """With clients absent, momentum still shows: the second step adds part of the first.
 
-    The validation set stands in for them, to tell how much of that is the model's own doing.
+    The validation set takes their place, to tell how much of that is the model's own doing.
     """
     visits = [server.visit(number) for number in (0, 1)]
     steps = [_steps_from(visit.before) for visit in visits]
     first, second = (step(server.run.at(n + 1)[0]) for n, step in enumerate(steps))
-    if second @ first <= first @ first or _rounding(visits[1].before) > _SMALL * distance(
-        visits[0].before, visits[1].before
-    ):
+    length = distance(visits[0].before, visits[1].before)
+    if second @ first <= first @ first or _rounding(visits[1].before) > _SMALL * length:
         return
     ratios = []
     for repeat in range(4):
@@ -159,21 +160,23 @@ def _miss(server: Server) -> float:
     return total if math.isfinite(total) else math.inf
 
 
-def _fault(
+def _deviation(
     server: Server,
     misses: np.ndarray,
     rounds: int = 8,
     repeats: int = 8,
     sigmas: float = 5,
     dropout: bool = False,
-    zoom: float = 1,
+    strictness: float = 1,
 ) -> str:
     """What is amiss in so many rounds, or in the one of the largest miss; empty if nothing is.
 
-    Deviations count `zoom` times as much.
+    Deviations count `strictness` times as much.
     """
     known, worst = np.flatnonzero(misses).tolist(), int(misses.argmax())
-    residual = functools.cache(lambda number: _residual(server, number, repeats, dropout, zoom))
+    residual = functools.cache(
+        lambda number: _residual(server, number, repeats, dropout, strictness)
+    )
     # The first round has no momentum, and in the last ones the steps are mostly noise.
     numbers = known if len(known) <= rounds else _spread(known[1:], rounds + 1)[:rounds]
     if cause := _cause([*map(residual, numbers)], sigmas):
@@ -241,7 +244,9 @@ def _noise(squares: np.ndarray) -> float:
     return float(squares[1:].sum() / (repeats - 1) * (1 + 1 / repeats))
 
 
-def _residual(server: Server, number: int, repeats: int, dropout: bool, zoom: float) -> _Residual:
+def _residual(
+    server: Server, number: int, repeats: int, dropout: bool, strictness: float
+) -> _Residual:
     visit, shares = server.visit(number)._replace(dropout=dropout), server.members(number)[0]
     after, weights = server.run.at(number + 1)[0], np.array([*shares.values()])
     step = _steps_from(visit.before)
@@ -250,7 +255,7 @@ def _residual(server: Server, number: int, repeats: int, dropout: bool, zoom: fl
     again = [_mean_step(server, visit, step, repeat) for repeat in range(repeats)]
     rows, mean = np.array([step(after), *again]), weights @ each
     rounding = _rounding(after) * math.sqrt(len(mean) / sum(map(np.size, after.values())))
-    unit = np.linalg.norm(rows, axis=1).mean() / zoom + 2 * rounding / _SMALL
+    unit = np.linalg.norm(rows, axis=1).mean() / strictness + 2 * rounding / _SMALL
     rows = np.nan_to_num((rows - rows[1:].mean(0)) / unit)
 
     directions = {"length": mean}
@@ -270,9 +275,11 @@ def _steps_from(start: Flat) -> Callable[[Flat], np.ndarray]:
     """What gives a model less `start` as a vector. Of a large one, it is a fixed sample."""
     size, rng = sum(map(np.size, start.values())), np.random.default_rng(0)
     some = rng.choice(size, min(size, _MOST_COMPARED), replace=False)
-    return lambda end: np.concatenate([np.ravel(end[k] - start[k]) for k in start])[some].astype(
-        float
-    )
+
+    def step(end: Flat) -> np.ndarray:
+        return np.concatenate([np.ravel(end[k] - start[k]) for k in start])[some].astype(float)
+
+    return step
 
 
 def _rounding(model: Flat) -> float:

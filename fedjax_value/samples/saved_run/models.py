@@ -25,17 +25,17 @@ from fedjax_value.models.saved import check_copies, renamed
 
 def learner_of(model: Any, first: Any, loss: Loss) -> tuple[Learner, Callable[[Any], Flat]]:
     """The learner at the first checkpoint, and what reads a saved model as its arrays by name."""
-    outside = ExternalModel(model, _loaded(first))
+    external = ExternalModel(model, _loaded(first))
 
     def read(saved: Any) -> Flat:
-        arrays = named(outside.read(_loaded(saved)))
+        arrays = named(external.read(_loaded(saved)))
         return {name: _on_host(leaf) for name, leaf in arrays.items()}
 
-    if outside.is_jax:
-        return JaxLearner.of(outside.model, outside.params, loss), read
+    if external.is_jax:
+        return JaxLearner.of(external.model, external.params, loss), read
     from fedjax_value.models.torch_learner import TorchLearner  # PyTorch is an extra.
 
-    return TorchLearner(outside.model, outside.params, loss), read
+    return TorchLearner(external.model, external.params, loss), read
 
 
 def _loaded(saved: Any) -> Any:
@@ -88,8 +88,8 @@ class SavedRun:
         if broken == 0:
             raise InputError(f"{labels[0]} holds NaN")
         # All may leave out the frozen arrays. If only one lacks an array, it has lost something.
-        for label, own in zip(labels[1:], keys[1:], strict=True):
-            if lost := sorted(changed - own):
+        for label, present in zip(labels[1:], keys[1:], strict=True):
+            if lost := sorted(changed - present):
                 raise InputError(f"{label} lacks {lost[0]}, which the other checkpoints have")
         if not (trained := sorted(changed & learner.weights)):
             raise InputError(
@@ -116,24 +116,30 @@ class SavedRun:
             return {}
         means = {k: b for k, b in network.module.named_buffers() if k.endswith(".running_mean")}
         constant = sorted(means.keys() - set(self.statistics))
-        own = {name: trees.as_numpy(mean.float()) for name, mean in means.items()}
-        return _widened(own | self._first, constant)
+        initial = {name: trees.as_numpy(mean.float()) for name, mean in means.items()}
+        return _widened(initial | self._first, constant)
 
     def check_copies(self, sent: Sequence[Mapping[Any, Any]]) -> None:
         """Raise if the clients' models of the rounds are views of modules that were reused."""
         models = {
-            f"the model of the client {name!r} in round {number}": saved
-            for number, own in enumerate(sent)
-            for name, saved in own.items()
+            client_label(number, name): saved
+            for number, cohort in enumerate(sent)
+            for name, saved in cohort.items()
         }
         check_copies(self._first, models)
 
-    def local(self, label: str, saved: Any) -> Flat:
-        """The trained arrays of a client's model."""
+    def local(self, number: int, client: Any, saved: Any) -> Flat:
+        """The trained arrays of a client's model of that round."""
+        label = client_label(number, client)
         arrays = _matched(label, self._read, saved, self._first)
         if lost := [name for name in self.trained if name not in arrays]:
             raise InputError(f"{label} lacks {lost[0]}, which the checkpoints show to be trained")
         return _widened(arrays, self.trained)
+
+
+def client_label(number: int, client: Any) -> str:
+    """What messages call a client's model of a round."""
+    return f"the model of the client {client!r} in round {number}"
 
 
 def _widened(arrays: Flat, among: Sequence[str]) -> Flat:
@@ -211,10 +217,10 @@ def files_in(folder: Path) -> list[Path]:
 def _check_copy(path: Path, numbered: Sequence[Path]) -> None:
     """A model such as `best.pt` may be left out only if it repeats one that has a number."""
     try:
-        own = load_weights(path)
+        arrays = load_weights(path)
     except InputError:
         return warnings.warn(f"{path} is left out: its name has no number", ValuationWarning, 3)
     for other in map(load_weights, numbered):
-        if all(np.array_equal(own.get(name, []), array) for name, array in other.items()):
+        if all(np.array_equal(arrays.get(name, []), array) for name, array in other.items()):
             return
     raise InputError(f"{path} has no number in its name: give it its round's, or move it away")

@@ -22,6 +22,8 @@ from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
 from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.models.learner import Flat
+from fedjax_value.samples.optimizers import response
+from fedjax_value.training.local import at_rate
 
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "sgd": optax.sgd,
@@ -32,7 +34,7 @@ OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 """By name, with PyTorch's defaults."""
 # No entry of P is over so many times the typical one of its array. Adam's would be all but
 # infinite for a weight that had next to no gradient.
-_MOST_GAIN = 3
+_MOST_RATE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +60,8 @@ class Rule:
     def settings(self) -> dict[str, Any]:
         """What can be written down of it."""
         names = [name for name, known in OPTIMIZERS.items() if known is self.optimizer]
-        rate = (
-            "a schedule"
-            if callable(self.learning_rate)
-            else np.asarray(self.learning_rate).tolist()
-        )
+        rate = self.learning_rate
+        rate = "a schedule" if callable(rate) else np.asarray(rate).tolist()
         return {
             "learning_rate": rate if callable(self.optimizer) else None,
             "batch_size": self.batch_size,
@@ -93,22 +92,22 @@ def _optimizer(given: Any) -> Any:
     return given
 
 
-class Run(NamedTuple):
+class Progress(NamedTuple):
     """Training so far.
 
     Attributes:
         w: The local model.
         state: The optimiser's.
-        echo: The change in that state, had each gradient been greater by 1.
-        gain: What that would have taken off the last step.
-        totals: The sums of the gains and of the models over the steps; and for an optimiser that
+        tangent: The change in that state, had each gradient been greater by 1.
+        rates: What that would have taken off the last step.
+        totals: The sums of the rates and of the models over the steps; and for an optimiser that
             normalises, of the gradients and of their squares.
     """
 
     w: Flat
     state: Any
-    echo: Any
-    gain: Flat
+    tangent: Any
+    rates: Flat
     totals: tuple[Flat, ...]
 
 
@@ -128,7 +127,7 @@ class Stepper:
 
     @property
     def _made(self) -> Any:
-        return self.optimizer(self.rate) if callable(self.optimizer) else self.optimizer
+        return at_rate(self.optimizer, self.rate)
 
     def normalises(self, w: Flat) -> bool:
         """Whether gradients of twice the size give nearly the same step, as under Adam."""
@@ -145,75 +144,71 @@ class Stepper:
         return length(0.2) / length(0.1)
 
     @functools.partial(jax.jit, static_argnums=2)
-    def start(self, w: Flat, normalises: bool) -> Run:
+    def start(self, w: Flat, normalises: bool) -> Progress:
         """With a fresh optimiser."""
         state, zeros = self._made.init(w), optax.tree.zeros_like(w)
-        echo = optax.tree.zeros_like(trees.floats(state, state))
-        return Run(w, state, echo, zeros, (zeros,) * (4 if normalises else 2))
+        tangent = optax.tree.zeros_like(trees.floats(state, state))
+        return Progress(w, state, tangent, zeros, (zeros,) * (4 if normalises else 2))
 
     @jax.jit
-    def step(self, run: Run, total: Flat, count: Array) -> tuple[Run, Flat]:
+    def step(self, progress: Progress, total: Flat, count: Array) -> tuple[Progress, Flat]:
         """One step on a batch's summed gradient. The mean gradient is returned too."""
         gradient = mean(total, count)
-        change, state = self._made.update(gradient, run.state, run.w)
-
-        def again(gradient: Flat, floats: Any) -> tuple[Any, Any]:
-            change, after = self._made.update(gradient, trees.overlay(state, floats), run.w)
-            return change, trees.floats(state, after)
-
+        change, state = self._made.update(gradient, progress.state, progress.w)
         # At a gradient of 0, a change moves the momentum but not v.
-        point = optax.tree.zeros_like(gradient), trees.floats(state, state)
-        answer, echo = jax.jvp(again, point, (optax.tree.ones_like(gradient), run.echo))[1]
-        gain = jax.tree.map(lambda leaf: jnp.nan_to_num(-leaf, posinf=0, neginf=0), answer)
-        terms = (gain, run.w, gradient, optax.tree.mul(gradient, gradient))[: len(run.totals)]
-        totals = optax.tree.add(run.totals, terms)
-        return Run(optax.tree.add(run.w, change), state, echo, gain, totals), gradient
+        point = optax.tree.zeros_like(gradient), state
+        nudges = optax.tree.ones_like(gradient), progress.tangent
+        _, tangent, rates = response(self._made, progress.w, point, nudges)
+        terms = rates, progress.w, gradient, optax.tree.mul(gradient, gradient)
+        totals = optax.tree.add(progress.totals, terms[: len(progress.totals)])
+        return Progress(optax.tree.add(progress.w, change), state, tangent, rates, totals), gradient
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class Path:
-    """The local model as a parabola in the steps, P as `gain`, and Q as `brake` unless it is 0."""
+class LocalPath:
+    """The local model as a parabola in the steps, with P as `rates`, and any Q as `correction`."""
 
     start: Flat
     line: Flat
-    bow: Flat
-    gain: Flat
-    brake: Flat | None
+    bend: Flat
+    rates: Flat
+    correction: Flat | None
     steps: Any
 
     @jax.jit
     def at(self, from_end: Array) -> Flat:
         """The model before a step. The last step is number 0."""
         part = (self.steps - 1 - from_end) / self.steps
-        slope = optax.tree.add_scale(self.line, 1 - part, self.bow)
+        slope = optax.tree.add_scale(self.line, 1 - part, self.bend)
         return optax.tree.add_scale(self.start, part, slope)
 
     @jax.jit
     def scaled(self, directions: Flat, gradient: Flat | None) -> Flat:
         """(P − Q·g)·u for each direction u."""
-        if self.brake is None:
-            return optax.tree.mul(self.gain, directions)
-        gain = optax.tree.sub(self.gain, optax.tree.mul(self.brake, gradient))
-        return optax.tree.mul(gain, directions)
+        if self.correction is None:
+            return optax.tree.mul(self.rates, directions)
+        rates = optax.tree.sub(self.rates, optax.tree.mul(self.correction, gradient))
+        return optax.tree.mul(rates, directions)
 
 
 @jax.jit
-def path_of(start: Flat, run: Run, saved: Flat | None, steps: Array) -> Path:
-    """The parabola has the mean of the run's models, and is then tilted to end at the saved one."""
+def path_of(start: Flat, progress: Progress, saved: Flat | None, steps: Array) -> LocalPath:
+    """The parabola has the mean of the local models, and is then tilted to end at the saved one."""
 
-    def bow(start: Array, end: Array, total: Array) -> Array:
+    def bend(start: Array, end: Array, total: Array) -> Array:
         straight = start + (end - start) * (steps - 1) / (2 * steps)
         return 6 * (total / steps - straight)
 
-    def gain(last: Array, total: Array) -> Array:
+    def capped(last: Array, total: Array) -> Array:
         # Momentum builds up, so its mean counts. Adam's first scales rest on too few gradients.
-        own = jnp.maximum(jnp.minimum(last, total / steps), 0)
-        typical = jnp.exp(trees.ratio(jnp.log(jnp.where(own > 0, own, 1)).sum(), (own > 0).sum()))
-        return jnp.minimum(own, _MOST_GAIN * typical)
+        rate = jnp.maximum(jnp.minimum(last, total / steps), 0)
+        mean_log = trees.ratio(jnp.log(jnp.where(rate > 0, rate, 1)).sum(), (rate > 0).sum())
+        return jnp.minimum(rate, _MOST_RATE * jnp.exp(mean_log))
 
-    gains, brake = jax.tree.map(gain, run.gain, run.totals[0]), None
-    if moments := run.totals[2:]:  # With this Q, scaling all the gradients changes nothing.
-        brake = optax.tree.mul(gains, jax.tree.map(trees.ratio, *moments))
-    line = optax.tree.sub(run.w if saved is None else saved, start)
-    return Path(start, line, jax.tree.map(bow, start, run.w, run.totals[1]), gains, brake, steps)
+    rates, correction = jax.tree.map(capped, progress.rates, progress.totals[0]), None
+    if moments := progress.totals[2:]:  # With this Q, scaling all the gradients changes nothing.
+        correction = optax.tree.mul(rates, jax.tree.map(trees.ratio, *moments))
+    line = optax.tree.sub(progress.w if saved is None else saved, start)
+    bends = jax.tree.map(bend, start, progress.w, progress.totals[1])
+    return LocalPath(start, line, bends, rates, correction, steps)

@@ -15,112 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_value.core import trees
-from fedjax_value.core.checks import InputError, check_choice
-from fedjax_value.core.metrics import Loss, cross_entropy
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.records import Id, Roster
 from fedjax_value.models.learner import Flat
-from fedjax_value.samples.divergence import is_dead
 from fedjax_value.samples.saved_run.client import Answer, Part, Visit
 from fedjax_value.samples.saved_run.models import SavedRun
-
-UNSTABLE = (
-    "training as described has diverged, so no sample is ranked: check learning_rate and optimizer"
-)
-
-# A loss of over so many times the first is not what learning does. Between the first checkpoint
-# and the last, so many validation rows are enough to see that.
-_BLOWN_UP, _FEW_ROWS = 10, 16
-
-
-def groups_of(groups: Any, y: Any, explain: str, loss: Loss) -> dict[Any, np.ndarray]:
-    """By name, each group's rows. `fv.value_samples` lists the forms that `groups` takes."""
-    check_choice("explain", explain, ("label", "prediction"))
-    if explain == "prediction" and (groups is None or loss is not cross_entropy):
-        raise InputError('explain="prediction" needs groups, and classes under the cross-entropy')
-    count = trees.length(y)
-    if groups is None:
-        return {}
-    if isinstance(groups, Mapping):
-        return {name: _rows(name, rows, count) for name, rows in groups.items()}
-    if isinstance(groups, str) and groups == "classes":
-        (y,) = jax.tree.leaves(y)
-        if y.size != count or (y != y // 1).any():
-            raise InputError('groups="classes" needs one class for each validation row')
-        labels = y.ravel().astype(int)
-        return {
-            int(label): np.flatnonzero(labels == label) for label in np.unique(labels[labels >= 0])
-        }
-    if np.shape(groups) != (count,):
-        raise InputError(
-            f'groups is "classes", a name for each of the {count} validation rows, or a dict of '
-            "rows by name, such as {'that one': [7]}"
-        )
-    names, places = np.unique(trees.as_numpy(groups), return_inverse=True)
-    return {name: np.flatnonzero(places == place) for place, name in enumerate(names.tolist())}
-
-
-def relabelled(held: Part, run: SavedRun) -> Part:
-    """The validation set, with the last checkpoint's predictions as its labels."""
-    return dataclasses.replace(held, data=(held.data[0], held.evaluate(*run.at(run.rounds))[2]))
-
-
-def _rows(name: Any, given: Any, count: int) -> np.ndarray:
-    rows = np.atleast_1d(trees.as_numpy(given))
-    if rows.dtype == bool and rows.shape == (count,):
-        rows = np.flatnonzero(rows)
-    if not rows.size:
-        raise InputError(f"the group {name!r} has no rows")
-    if rows.ndim > 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= count:
-        raise InputError(
-            f"the group {name!r} must list validation rows from 0 to {count - 1}, or be a mask of "
-            "them"
-        )
-    return np.unique(rows)
-
-
-def course(run: SavedRun, held: Part) -> tuple[float, float, str]:
-    """The first and the last validation loss; and if training diverged, where."""
-
-    def loss(part: Part, number: int) -> float:
-        sums, counts, _ = part.evaluate(*run.at(number))
-        return float(sums.sum() / max(counts.sum(), 1))
-
-    def diverged(number: int, how: str) -> str:
-        return f"training diverged, so no sample is ranked: {run.labels[number]} {how}"
-
-    if not math.isfinite(first := loss(held, 0)):
-        raise InputError(f"the validation loss of {run.labels[0]} is not finite")
-    if run.broken is not None:
-        return first, math.nan, diverged(run.broken, "is not finite")
-    some = np.linspace(0, held.size - 1, min(held.size, _FEW_ROWS)).astype(int)
-    few, last = dataclasses.replace(held, data=trees.take(held.data, some)), loss(held, run.rounds)
-    for number in range(1, run.rounds + 1):
-        own = last if number == run.rounds else loss(few, number)
-        if not own <= (ceiling := first + _BLOWN_UP * max(abs(first), 1)):
-            own = own if number == run.rounds else loss(held, number)
-        if not own <= ceiling:
-            how = f"has a validation loss of {own:.3g}, and the first has {first:.3g}"
-            return first, last, diverged(number, how)
-    if _ignores_inputs(few, *run.at(run.rounds)):
-        return first, last, diverged(run.rounds, "gives the same outputs whatever the input")
-    return first, last, ""
-
-
-def _ignores_inputs(few: Part, trained: Flat, statistics: Flat) -> bool:
-    """Whether the rows' losses stay as they are when each is given another's input."""
-    (x, y), others = few.data, trees.take(few.data[0], np.roll(np.arange(few.size), 1))
-    pairs = zip(jax.tree.leaves(x), jax.tree.leaves(others), strict=True)
-    differ = np.any([(one != other).reshape(few.size, -1).any(1) for one, other in pairs], 0)
-    parts = few, dataclasses.replace(few, data=(others, y))
-    own, swapped = (part.losses(trained, statistics) for part in parts)
-    return is_dead((own == swapped)[differ & (own != 0)])
-
-
-def training_warnings(first: float, last: float) -> list[str]:
-    """A warning if the model got worse."""
-    worse = f"training raised the validation loss, from {first:.4g} to {last:.4g}"
-    return [worse] if last > first + 0.1 * abs(first) else []
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,10 +29,10 @@ class Server:
     Attributes:
         run: Its global models.
         parts: By id, what answers for a client.
-        sizes: By id, the samples of every client. For those that have no part, `stand_in` answers.
-        stand_in: The validation set.
+        sizes: By id, the samples of every client.
+        validation: The validation set, which also answers for the clients that have no part.
         cohorts: For each round, who trained in it.
-        local_models: For each round, those that were saved.
+        client_models: For each round, those that were saved.
         seed: For the clients' shuffles.
         shuffles: How many each draws in a round.
         batching: `Visit`'s `in_order` and `drop_last`.
@@ -142,9 +41,9 @@ class Server:
     run: SavedRun
     parts: Mapping[Id, Any]
     sizes: Mapping[Id, int]
-    stand_in: Part
+    validation: Part
     cohorts: Sequence[Sequence[Id]]
-    local_models: Sequence[Mapping[Id, Any]]
+    client_models: Sequence[Mapping[Id, Any]]
     seed: int
     shuffles: int
     batching: Mapping[str, bool] = dataclasses.field(default_factory=dict)
@@ -155,7 +54,7 @@ class Server:
         return Visit(number, 0, before, None, statistics, {}, **self.batching)
 
     def sweep(
-        self, targets: Sequence[tuple[Part, np.ndarray]], trajectory: bool, on_round: Callable
+        self, targets: Sequence[tuple[Part, np.ndarray]], trajectory: bool, on_round: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The values as [samples, targets], and each round's miss, as in `_round`.
 
@@ -166,38 +65,29 @@ class Server:
         directions, misses = None, np.zeros(self.run.rounds)
         for number in reversed(range(self.run.rounds)):
             if directions is None or trajectory:
-                own = [held.gradient(after, statistics, rows) for held, rows in targets]
-                own = jax.tree.map(lambda *leaves: np.stack(leaves), *own)
-                directions = own if directions is None else plus(own, 1, directions)
+                slopes = [held.gradient(after, statistics, rows) for held, rows in targets]
+                slopes = jax.tree.map(lambda *leaves: np.stack(leaves), *slopes)
+                directions = slopes if directions is None else plus(slopes, 1, directions)
             earlier = self.visit(number)
             visit = earlier._replace(statistics=statistics, directions=directions)
             directions, misses[number] = self._round(visit, after, totals)
             after, statistics = earlier.before, earlier.statistics
-            on_round(number)
+            if on_round:
+                on_round(number)
         return np.concatenate([*totals.values()]), misses
 
     def losses(self) -> Callable[[], np.ndarray]:
-        """What gives every sample's own, under the last checkpoint. Remote clients answer now."""
+        """What gives every sample's loss under the last checkpoint. Remote clients answer now."""
         parts, last = [*self.parts.values()], copy.deepcopy(self.run.at(self.run.rounds))
         later = functools.partial(_losses, parts, last)
         return later if all(isinstance(part, Part) for part in parts) else later().copy
 
     def members(self, number: int) -> tuple[dict[Id, float], dict[Id, Flat], list[Id]]:
         """A round's shares and saved models by id; and those left out for a model not finite."""
-        cohort, models = (
-            [n for n in self.cohorts[number] if self.sizes[n]],
-            self.local_models[number],
-        )
-        saved = {
-            name: self.run.local(
-                f"the model of the client {name!r} in round {number}", models[name]
-            )
-            for name in cohort
-            if name in models
-        }
-        broken = [
-            n for n, own in saved.items() if not all(np.isfinite(a).all() for a in own.values())
-        ]
+        cohort = [name for name in self.cohorts[number] if self.sizes[name]]
+        models = self.client_models[number]
+        saved = {n: self.run.local(number, n, models[n]) for n in cohort if n in models}
+        broken = [n for n, w in saved.items() if not all(np.isfinite(a).all() for a in w.values())]
         sizes = {name: self.sizes[name] for name in cohort if name not in broken}
         total = sum(sizes.values())
         return {name: size / total for name, size in sizes.items()}, saved, broken
@@ -207,13 +97,11 @@ class Server:
     ) -> Iterator[tuple[float, Flat]]:
         """Each member's share, and its model after training once more with a further shuffle."""
         for name, share in shares.items():
-            own = visit._replace(
-                seed=self._seeds(visit.round, name, self.shuffles + repeat + 1)[-1]
-            )
+            seed = self._seeds(visit.round, name, self.shuffles + repeat + 1)[-1]
             if name in self.parts:
-                yield share, self.parts[name].answer(own)[2]
+                yield share, self.parts[name].answer(visit._replace(seed=seed))[2]
             else:
-                yield share, self.stand_in.answer(own, self.sizes[name]).end
+                yield share, self.validation.answer(visit._replace(seed=seed), self.sizes[name]).end
 
     def _round(self, visit: Visit, after: Flat, totals: dict[Id, np.ndarray]) -> tuple[Flat, float]:
         """Credit a round. Returns the directions before it, and its miss.
@@ -229,9 +117,9 @@ class Server:
             directions = plus(directions, shares[name], answer.directions)
             end = plus(end, shares[name], answer.end)
         if absent := [name for name in shares if name not in self.parts]:
-            weights, own = [shares[name] for name in absent], visit._replace(after=after)
+            weights, (seed,) = [shares[name] for name in absent], self._seeds(number, "", 1)
             size = round(np.average([self.sizes[name] for name in absent], weights=weights))
-            answer = self.stand_in.answer(own._replace(seed=self._seeds(number, "", 1)[0]), size)
+            answer = self.validation.answer(visit._replace(after=after, seed=seed), size)
             directions, end = plus(directions, sum(weights), answer.directions), None
         if end is None:
             return directions or visit.directions, 0.0
@@ -242,13 +130,13 @@ class Server:
         """The mean over the shuffles. Its `end` is that of one, as real training's was."""
         earnings, directions, end = np.zeros(shape), {}, {}
         for seed in self._seeds(visit.round, name, self.shuffles):
-            own, change, end = self.parts[name].answer(visit._replace(seed=seed))
-            if np.shape(own) != shape:
+            earned, change, end = self.parts[name].answer(visit._replace(seed=seed))
+            if np.shape(earned) != shape:
                 raise InputError(
-                    f"the client {name!r} answered with earnings of shape {np.shape(own)}, "
+                    f"the client {name!r} answered with earnings of shape {np.shape(earned)}, "
                     f"not {shape}"
                 )
-            earnings += own / self.shuffles
+            earnings += earned / self.shuffles
             directions = plus(directions, 1 / self.shuffles, change)
         return Answer(earnings, directions, end)
 
