@@ -10,8 +10,9 @@ from common import curves, federations, study
 import fedjax_value as fv
 from fedjax_value.cli import launch
 from fedjax_value.cli.federation import Training
-from fedjax_value.cli.options import Settings, check_counts, names, together, with_preset
+from fedjax_value.cli.options import Settings, names, together, with_preset
 from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.core.flags import check_flags
 from fedjax_value.reports import scores
 
 PRESETS = {
@@ -69,11 +70,8 @@ def federation(options: Any, dataset: fv.Dataset, offender: str, tail: float, se
 
 def main(given: Detection) -> None:
     options = with_preset(dataclasses.replace(given, offenders=names(given.offenders)), PRESETS)
-    options.check_training()
-    check_counts(options, "users")
+    check_flags(options)
     check_range("--tails", options.tails, 0, 1, open_low=True)
-    check_range("--gamma", options.gamma, 0, open_low=True)
-    check_range("--sigma", options.sigma, 0)
     for name in options.offenders:
         check_choice("--offenders", name, OFFENDERS)
     dataset, store = study.begin("detection", options, "offenders", "tails")

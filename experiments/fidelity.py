@@ -20,16 +20,9 @@ from common.reference import TabulatedGame, shapiq
 
 import fedjax_value as fv
 from fedjax_value.cli import console, launch
-from fedjax_value.cli.options import (
-    BY_ROUND,
-    Options,
-    Resuming,
-    Settings,
-    check_counts,
-    check_seed,
-    with_preset,
-)
+from fedjax_value.cli.options import BY_ROUND, Options, Resuming, Settings, with_preset
 from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.core.flags import check_flags
 from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
 
@@ -228,9 +221,8 @@ def main(given: Fidelity) -> None:
     check_choice("--model", options.model, MODELS)
     for part in options.parts:
         check_choice("--parts", part, PARTS)
-    check_counts(options, "rounds", "late", "repeats", "samples", "validation_rows")
+    check_flags(options, "late")
     check_range("--gammas", options.gammas or 0, 0, open_low=True)
-    check_seed(options.seed)
     if options.peer and not shutil.which(options.peer):
         raise fv.InputError(f"--peer must be a Python that can be run, not {options.peer}")
     folder.check_out(options)

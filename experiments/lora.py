@@ -25,8 +25,8 @@ from common import timing
 
 import fedjax_value as fv
 from fedjax_value.cli import console, launch
-from fedjax_value.cli.options import check_counts
 from fedjax_value.core.checks import InputError
+from fedjax_value.core.flags import check_flags
 
 State = dict[str, torch.Tensor]
 WIDTH, BATCH = 64, 4
@@ -135,7 +135,7 @@ def tuned(model: Any, start: State, rows: torch.Tensor, rate: float) -> State:
 
 def main(options: Lora) -> None:
     """Train, value and report."""
-    check_counts(options, "rounds", "rows", "validation_tokens")
+    check_flags(options, "rows", "validation_tokens")
     model, tokenizer = load(options)
     (clients, held), first = federation(options, tokenizer), adapters(model)
     sizes = {name: len(rows) for name, rows in clients.items()}

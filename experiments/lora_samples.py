@@ -16,8 +16,8 @@ from lora import BATCH, Tuning, adapters, load, texts, token_rows, tuned
 
 import fedjax_value as fv
 from fedjax_value.cli import console, launch
-from fedjax_value.cli.options import check_counts
 from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.core.flags import check_flags
 from fedjax_value.reports import scores
 
 
@@ -59,7 +59,7 @@ def federation(options: LoraSamples, tokenizer: Any) -> tuple[dict[str, np.ndarr
 
 def main(options: LoraSamples) -> None:
     """Train, value and report."""
-    check_counts(options, "rounds", "rows", "tokens", "validation_rows")
+    check_flags(options, "rows", "tokens")
     check_choice("--junk", options.junk, ("random", "shuffled"))
     check_range("--share", options.share, 0, 1)
     model, tokenizer = load(options)

@@ -22,11 +22,12 @@ from jax.tree_util import Partial
 
 import fedjax_value as fv
 from fedjax_value.cli import console, launch
-from fedjax_value.cli.options import Options, Resuming, check_counts
+from fedjax_value.cli.options import Options, Resuming
 from fedjax_value.clients.exact import all_coalitions, from_table
 from fedjax_value.clients.whole_run import verdicts
 from fedjax_value.clients.whole_run.federated import check_retraining
 from fedjax_value.core.checks import check_choice, check_count
+from fedjax_value.core.flags import check_flags
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.reports import scores, tables
 
@@ -288,7 +289,7 @@ def main(options: Payouts) -> None:
     for name, choices in {"parts": PARTS, "learners": LEARNERS, "scenarios": SCENARIOS}.items():
         for choice in getattr(options, name):
             check_choice(f"--{name}", choice, choices)
-    check_counts(options, "effort")
+    check_flags(options, "effort")
     check_count("--users", options.users, 3)
     check_count("--large-users", options.large_users, 3)
     check_retraining(options.users)

@@ -13,8 +13,9 @@ from common.jobs import run_jobs
 from common.samples import EXACT, LOSS, NAMES, RIPPLES, Methods, Retrainer
 
 from fedjax_value.cli import console, flipped, launch
-from fedjax_value.cli.options import Resuming, check_seed, with_preset
+from fedjax_value.cli.options import Resuming, with_preset
 from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.core.flags import check_seed
 from fedjax_value.reports import folder, plots, scores, tables
 
 PRESETS = {

@@ -9,8 +9,9 @@ from common import curves, federations, study
 import fedjax_value as fv
 from fedjax_value.cli import federation, launch
 from fedjax_value.cli.federation import federate
-from fedjax_value.cli.options import BY_ROUND, check_counts, names, with_preset
-from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.cli.options import BY_ROUND, names, with_preset
+from fedjax_value.core.checks import check_choice
+from fedjax_value.core.flags import check_flags
 
 PRESETS = {"quick": {"rounds": 20, "model": "mlp"}, "paper": {"rounds": 100, "data": "mnist"}}
 
@@ -42,9 +43,7 @@ class Robustness(federation.Training, study.Study):
 
 def checked(given: Robustness) -> Any:
     options = with_preset(given, PRESETS)
-    options.check_training()
-    check_counts(options, "users")
-    check_range("--participation", options.participation, 0, 1, open_low=True)
+    check_flags(options)
     scenarios, policies = names(options.scenarios), names(options.policies)
     for part in "+".join(scenarios).split("+"):
         check_choice("--scenarios", part, federations.SCENARIOS)

@@ -10,16 +10,9 @@ from common import curves, study
 
 import fedjax_value as fv
 from fedjax_value.cli import federation, launch
-from fedjax_value.cli.options import (
-    BY_ROUND,
-    Settings,
-    check_counts,
-    check_methods,
-    names,
-    together,
-    with_preset,
-)
+from fedjax_value.cli.options import BY_ROUND, Settings, check_methods, names, together, with_preset
 from fedjax_value.core.checks import check_choice, check_range
+from fedjax_value.core.flags import check_flags
 
 QUICK = {"model": "mlp", "rounds": 30, "gammas": (10, 0.1)}
 PAPER = {"model": "cnn", "rounds": 200, "gammas": (10, 1, 0.5, 0.1), "data": "fashion_mnist"}
@@ -63,13 +56,11 @@ def checked(given: Selection) -> Any:
     given = dataclasses.replace(given, policies=names(given.policies))
     options: Any = with_preset(given, PRESETS[given.figure])
     shares = options.noisy_shares
-    options.check_training()
-    check_counts(options, "users", "every")
+    check_flags(options, "every")
     check_range("--gammas", options.gammas, 0, open_low=True)
     check_range("--sigmas", options.sigmas, 0)
     check_range("--noisy-shares", shares, 0, 0.9)
     check_range("--share", options.share, 0, 1, open_low=True)
-    check_range("--beta", options.beta, 0, 1)
     for name in options.policies:
         check_choice("--policies", name, dict.fromkeys([*BY_ROUND, *BASELINES]))
         if name not in BASELINES:

@@ -20,6 +20,7 @@ from fedjax_value.training.checkpoint import Checkpoint, Store
 from fedjax_value.training.fedavg import FedAvg, State
 from fedjax_value.training.history import Entry, Report
 from fedjax_value.training.loop import settings_of
+from fedjax_value.training.methods import METHODS
 from fedjax_value.training.valuation import Valuation
 
 Start = tuple[FedAvg, State, Clients]
@@ -32,6 +33,16 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
     if record["command"] == "duo" and "retrain" in config["method"]:
         config = {"retrain_from_start": True} | config
     return record | {"config": config}
+
+
+def inherited_flags(command: str, given: Any, method: str) -> list[str]:
+    """The flags that a resumed run takes from its record, as their defaults have changed since.
+
+    Every method could once share a budget. One that no longer can needs none to be given again.
+    """
+    changed = {"duo": ["retrain_from_start"], "ripple": ["flip"], "score": ["method", "tau"]}
+    flags = changed[command] + ["budget"] * (METHODS[method].question != "data")
+    return [flag for flag in flags if getattr(given, flag) is None]
 
 
 def influence_checkpoint(checkpoint: Checkpoint, start: Start, tape: Valuation) -> Checkpoint:

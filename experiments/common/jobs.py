@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from fedjax_value.cli import console, flipped
-from fedjax_value.cli.options import check_seed, with_preset
+from fedjax_value.cli.options import with_preset
 from fedjax_value.core.checks import check_choice, check_count
+from fedjax_value.core.flags import check_seed
 from fedjax_value.reports import folder, tables
 from fedjax_value.training.checkpoint import Checkpoint, Store, from_log, to_log
 

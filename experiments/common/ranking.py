@@ -10,9 +10,9 @@ from common import study
 from common.study import Record, RunStore
 
 from fedjax_value.cli import federation, options
-from fedjax_value.cli.options import check_counts
 from fedjax_value.clients.duo import with_alpha
 from fedjax_value.core.checks import check_count, check_range
+from fedjax_value.core.flags import check_flags
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.data.sources import Dataset
 from fedjax_value.training.fedavg import share_of
@@ -41,11 +41,8 @@ class RankingStudy(federation.Training, study.Study):
 
     def check(self) -> None:
         """Raise for a flag that is out of range."""
-        self.check_training()
         check_count("--users", self.users, 2)
-        check_counts(self, "sweeps")
-        check_range("--sigma", self.sigma, 0)
-        check_range("--beta", self.beta, 0, 1)
+        check_flags(self, "sweeps")
         check_range("--fractions", self.fractions, 0, 1, open_low=True)
 
 

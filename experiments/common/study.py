@@ -15,8 +15,9 @@ import pandas as pd
 
 from fedjax_value.cli import console
 from fedjax_value.cli.federation import Federation
-from fedjax_value.cli.options import Options, Resuming, check_counts, check_seed
+from fedjax_value.cli.options import Options, Resuming
 from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags, check_seed
 from fedjax_value.data.sources import Dataset
 from fedjax_value.models import MODELS
 from fedjax_value.reports import files, folder, tables
@@ -166,7 +167,7 @@ def begin(command: str, options: Any, *grid: str) -> tuple[Dataset, RunStore]:
 
     `grid` names the flags that list what to run, and so may differ from an earlier start's.
     """
-    check_counts(options, "rounds", "samples")
+    check_flags(options)
     if getattr(options, "model", None) is not None:
         check_choice("--model", options.model, MODELS)
     for name in ("seeds", *grid):

@@ -16,9 +16,15 @@ from fedjax_value.core.metrics import METRICS
 from fedjax_value.reports.about import About
 from fedjax_value.reports.progress import progress_bar as progress_bar
 from fedjax_value.reports.progress import say as say
+from fedjax_value.reports.values import ClientValues
 
-_MOST_WARNINGS = 5
+_MOST_WARNINGS, _MOST_TIES = 5, 6
 _WIDEST = 160
+
+
+def warn(text: object) -> None:
+    """Print a warning of the command's own."""
+    say(f"warning: {text}", error=True)
 
 
 @contextlib.contextmanager
@@ -32,13 +38,13 @@ def brief_warnings() -> Iterator[None]:
             return original(message, category, *where, **more)
         count += 1
         if count <= _MOST_WARNINGS:
-            say(f"warning: {message}", error=True)
+            warn(message)
 
     with warnings.catch_warnings(action="always", category=ValuationWarning):
         warnings.showwarning = show
         yield
     if count > _MOST_WARNINGS:
-        say(f"warning: {count - _MOST_WARNINGS} more warnings were not shown", error=True)
+        warn(f"{count - _MOST_WARNINGS} more warnings were not shown")
 
 
 def busy(doing: str) -> contextlib.AbstractContextManager:
@@ -80,10 +86,24 @@ def show_best_and_worst(values: pd.DataFrame, title: str, each: int = 5, **more:
     show_table(pd.concat([table.head(each), table.tail(each)]), title, gap_after=each)
 
 
+def show_conclusion(result: ClientValues) -> None:
+    """Say what the values share out, and how sure they are."""
+    about, ties = result.about, result.ties()
+    say(
+        f"The values share out the gain in validation {about.title} from {about.baseline:.4g} "
+        f"({about.baseline_is}) to {about.joint:.4g}. They took {about.trainings:.3g} trainings."
+    )
+    if len(ties) > _MOST_TIES:
+        say(f"{len(ties):,} pairs of clients cannot be told apart; see ties.csv")
+    elif ties:
+        say(f"Cannot be told apart: {'; '.join(f'{a} and {b}' for a, b in ties)}")
+    say(about.advice)
+
+
 def show_agreement(about: About) -> None:
     """Say how far another seed agrees with the samples' values, if that is known."""
     if about.agreement is not None:
-        say("warning: " * about.too_noisy + about.agreement_in_words, error=about.too_noisy)
+        (warn if about.too_noisy else say)(about.agreement_in_words)
 
 
 def show_test_scores(notes: dict[str, float]) -> dict[str, float]:

@@ -1,31 +1,33 @@
 """DuoShapley's experiment: honest and noisy users train together, and each is valued."""
 
 import dataclasses
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
 import tyro
 
-from fedjax_value.cli import console, programs, retraining
-from fedjax_value.cli import federation as protocol
-from fedjax_value.cli.federation import Federation, natural_users
+from fedjax_value import migrations
+from fedjax_value.api import value_clients
+from fedjax_value.cli import console, programs
+from fedjax_value.cli.federation import Federation, Training, Users, gather_users, natural_users
 from fedjax_value.cli.options import (
     Budget,
     Options,
     Resuming,
     Scoring,
     Settings,
-    check_beta,
-    check_counts,
     check_methods,
-    check_seed,
     names,
     together,
     with_preset,
 )
 from fedjax_value.clients.duo import with_alpha
-from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.clients.whole_run.federated import retraining_shapley
+from fedjax_value.clients.whole_run.study import check_study
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags
 from fedjax_value.core.metrics import METRICS
 from fedjax_value.models import MODELS
 from fedjax_value.reports import folder, plots, scores, tables
@@ -49,7 +51,7 @@ _METHOD_HELP = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Duo(Budget, Scoring, retraining.Retraining, protocol.Training, Settings, Resuming, Options):
+class Duo(Budget, Scoring, Training, Settings, Resuming, Options):
     """Train honest and noisy users together, value each in every round, and show who helped."""
 
     users: int | None = None
@@ -69,6 +71,16 @@ class Duo(Budget, Scoring, retraining.Retraining, protocol.Training, Settings, R
     sigma: float = 0.1
     """The standard deviation of a noisy user's update."""
     method: Annotated[tuple[str, ...], tyro.conf.arg(help=_METHOD_HELP)] = ("duo",)
+    trainings: float = 10
+    """whole-run: its budget, in runs of the whole federation. At least 2, the main run included."""
+    repeats: int = 1
+    """whole-run: train each coalition with so many seeds, at so many times the cost. With more
+    than one, the errors cover training's randomness."""
+    baseline: float | None = None
+    """whole-run, retrain: the score with nobody's data. The default is the best constant guess's,
+    or the first model's if that is better."""
+    retrain_from_start: tyro.conf.Suppress[bool | None] = None
+    """Set by `migrations`, for a stored run in which the first model was retrain's baseline."""
     validation_rows: int | None = None
     """The validation set's size, in place of --validation-share."""
     beta: float = 0.8
@@ -80,20 +92,21 @@ class Duo(Budget, Scoring, retraining.Retraining, protocol.Training, Settings, R
 @programs.kept()
 def main(given: Duo) -> None:
     """Run the experiment and write its folder."""
-    options = _checked(given)
-    folder.check_out(options)
-    dataset = options.dataset()
+    spelled = dataclasses.replace(given, method=names(given.method), metric=given.metric.lower())
+    options: Any = with_preset(spelled, PRESETS)
+    _check(options)
+    dataset, method = options.dataset(), options.method[0]
     natural = natural_users(dataset, options.users)
     options = _counted(options, natural)
-    unset = ["retrain_from_start", *options.unset_budget(options.method[0])]
-    options = folder.as_started("duo", options, dataset, unset)
+    inherited = migrations.inherited_flags("duo", given, method)
+    options = folder.as_started("duo", options, dataset, inherited)
     flags = "users", "noisy_users", "gamma", "sigma", "seed"
     setting = {name: getattr(options, name) for name in flags}
     setting |= _scoring(options, len(dataset.y_test))
     with console.busy("splitting the data, and compiling"):
-        users = protocol.gather_users(dataset, options.model, natural=bool(natural), **setting)
-    split = "the data's own split" if natural else f"gamma {options.gamma:g}"
-    console.say(users.federation.describe())
+        users = gather_users(dataset, options.model, natural=bool(natural), **setting)
+    f, split = users.federation, "the data's own split" if natural else f"gamma {options.gamma:g}"
+    console.say(f.describe())
     console.say(
         f"{options.users} {'own' if natural else 'honest'} and {options.noisy_users} noisy users, "
         f"model {options.model}, {split}, sigma {options.sigma:g}, seed {options.seed}"
@@ -104,40 +117,32 @@ def main(given: Duo) -> None:
     noisy = [1 if flag else None if natural else 0 for flag in users.noisy]
     with folder.resumable("duo", options, dataset) as (out, figures, checkpoint):
         run, seconds = _train(options, users, checkpoint)
-        run, result = retraining.add_values(options, users, run, seconds, checkpoint)
+        run, result = _retrain(options, users, run, seconds, checkpoint)
         values = _write_values(options, run, result, users.sizes, noisy, out)
-        _draw_partition(options, users.federation, bool(natural), out)
-        figures |= _report(options, users.federation, run, values[options.method[0]], out)
-        about = users.federation.about(run.params)
-        if result and options.method[0] == "whole-run":
+        f.draw_partition(out, options.users, None if natural else options.gamma)
+        figures |= _report(options, f, run, values[method], out)
+        about = f.about(run.params)
+        if result and method == "whole-run":
             about = dataclasses.replace(result.about, class_names=about.class_names)
-            retraining.report(result, out)
+            tables.write(tables.ties(result.ties()), out / "ties.csv")
+            console.show_conclusion(result)
         about.write(out)
-        first = run.ledgers[options.method[0]]
-        options.pay(options.method[0], first.ids, first.total, out)
+        options.pay(method, run.ledgers[method].ids, run.ledgers[method].total, out)
         if len(values) > 1:
             _compare(run, values, seconds, dataset.name, out)
 
 
-def _checked(given: Duo) -> Any:
-    """The flags with the preset filled in, and checked as far as can be without the data."""
-    spelled = dataclasses.replace(given, method=names(given.method), metric=given.metric.lower())
-    options = with_preset(spelled, PRESETS)
-    check_counts(options, "users", "rounds", "validation_rows")
+def _check(options: Any) -> None:
+    """Refuse what can be refused without the data."""
+    check_flags(options)
     options.scoring()
     if options.validation_rows and options.validation_share:
         raise InputError("give --validation-rows or --validation-share, not both")
-    options.check_retraining(1)
-    options.check_training()
-    check_count("--noisy-users", options.noisy_users or 0, 0)
     check_choice("--model", options.model, MODELS)
-    check_range("--gamma", options.gamma, 0, open_low=True)
-    check_range("--sigma", options.sigma, 0)
-    check_beta(options.beta)
-    check_seed(options.seed)
+    check_study(1, options.trainings, "--trainings")
     check_methods(options.method, options, 1)
     options.check_budget(options.method[0], "; put whole-run first in --method")
-    return options
+    folder.check_out(options)
 
 
 def _counted(options: Duo, natural: int | None) -> Any:
@@ -146,7 +151,7 @@ def _counted(options: Duo, natural: int | None) -> Any:
     noisy = (0 if natural else users // 2) if options.noisy_users is None else options.noisy_users
     check_methods(options.method, options, users + noisy)
     if "whole-run" in options.method:
-        options.check_retraining(users + noisy)
+        check_study(users + noisy, options.trainings, "--trainings")
     return dataclasses.replace(options, users=users, noisy_users=noisy)
 
 
@@ -161,29 +166,59 @@ def _scoring(options: Duo, held_out: int) -> dict[str, Any]:
     return options.scoring() | {"validation_share": (rows + 0.5) / held_out}
 
 
-def _train(
-    options: Duo, users: protocol.Users, checkpoint: Checkpoint
-) -> tuple[Run, dict[str, float]]:
-    federation = users.federation
-    start = options.fedavg(federation), federation.params, federation.clients
-    common: dict[str, Any] = {"rounds": options.rounds, "corrupt": users.corrupt}
-    value = together(options.method, options, federation.game)
+def _train(options: Duo, users: Users, checkpoint: Checkpoint) -> tuple[Run, dict[str, float]]:
+    """The main run, and the seconds that each method took in it."""
+    f, value = users.federation, together(options.method, options, users.federation.game)
     if answering("data").keys() & options.method:  # Those are resumed from the ended run.
         checkpoint = dataclasses.replace(checkpoint, at_end=True)
-    common["checkpoint"], steps = checkpoint, (options.rounds, checkpoint.step)
-
-    with console.brief_warnings(), console.progress_bar("round", *steps) as advance:
+    bar = console.progress_bar("round", options.rounds, checkpoint.step)
+    with console.brief_warnings(), bar as advance:
 
         def on_round(report: Report) -> dict[str, float]:
-            found = federation.test_scores(report.state.params)
+            found = f.test_scores(report.state.params)
             advance(f"test accuracy {found['test_accuracy']:.3f}")
             return found
 
-        run = simulate(
-            *start, federation.key, value=value, on_round=on_round, beta=options.beta, **common
-        )
+        start = options.fedavg(f), f.params, f.clients, f.key
+        hooks: Any = {"corrupt": users.corrupt, "on_round": on_round, "checkpoint": checkpoint}
+        run = simulate(*start, rounds=options.rounds, value=value, beta=options.beta, **hooks)
     at_end, seconds = run.result
     return with_final_estimates(run, at_end), seconds
+
+
+def _retrain(
+    options: Duo, users: Users, run: Run, seconds: dict[str, float], checkpoint: Checkpoint
+) -> tuple[Run, ClientValues | None]:
+    """`run` with the methods that train coalitions afresh, and whole-run's own result.
+
+    Their times join `seconds`.
+    """
+    f, result = users.federation, None
+    problem = options.fedavg(f), f.params, f.clients, f.validation, f.key
+    shared: Any = {"rounds": options.rounds, "metric": f.metric, "corrupt": users.corrupt}
+    for name in options.method:
+        if name not in answering("data") or name in run.ledgers:
+            continue
+        began = time.perf_counter()
+        shared |= {"baseline": options.baseline, "checkpoint": checkpoint.within(name)}
+        with console.brief_warnings():
+            if name == "retrain":
+                if options.retrain_from_start:
+                    shared["baseline"] = f.about(f.params).baseline
+                total = options.rounds * 2 ** (len(f.clients) - 1)
+                with console.progress_bar("round", total) as advance:
+                    estimate = retraining_shapley(
+                        *problem,
+                        **shared,
+                        on_progress=lambda done: advance("training coalitions", done + 1e-6),
+                    )
+            else:
+                budget = {"trainings": options.trainings, "seeds": options.repeats}
+                result = value_clients(*problem, **shared, **budget, trained=run.params)
+                estimate = result.estimate
+        seconds[name] = time.perf_counter() - began
+        run = with_final_estimates(run, {name: dataclasses.replace(estimate, info={})})
+    return run, result
 
 
 def _write_values(
@@ -203,27 +238,17 @@ def _write_values(
     return found
 
 
-def _draw_partition(options: Any, f: Federation, natural: bool, out: Path) -> None:
-    title = f"The honest users' data, split by Dir({options.gamma:g})"
-    title = f"{'The data of each client' if natural else title}\n{f.dataset.name}"
-    counts, ids = f.class_counts()[: options.users], f.clients.ids[: options.users]
-    path = out / "partition.png"
-    plots.partition(counts, f.dataset.class_names, path, title, ids if natural else None)
-
-
 def _report(
     options: Duo, federation: Federation, run: Run, values: pd.DataFrame, out: Path
 ) -> dict[str, float]:
     """Write the rounds and the plots, print the summary, and return its figures."""
     method, data, noisy = options.method[0], federation.dataset, values["noisy"].isin([1])
-    rounds = tables.rounds(run.history, method)
-    tables.write(rounds, out / "rounds.csv")
+    federation.write_rounds(rounds := tables.rounds(run.history, method), out)
     if method == "whole-run":
         title = f"What each user's data was worth, with 95% intervals\n{data.name}"
         plots.intervals(values, out / "values.png", title, METRICS[options.metric].title)
     else:
         plots.values(values, out / "values.png", f"Who helped, by {method}\n{data.name}")
-    plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", data.name)
     for column in {"alpha", "duo_alpha"} & set(rounds):
         title = "DuoShapley's weight on Solo; the rest is on leave-one-out"
         plots.by_round(rounds, column, "α", out / "alpha.png", title)
@@ -254,14 +279,11 @@ def _compare(
     totals = pd.DataFrame({method: table["total"] for method, table in values.items()})
     first = next(iter(values))
     noisy = values[first]["noisy"].isin([1])
+    estimates = [entry.estimates for entry in run.history]
     summary = pd.DataFrame(
         {
             "method": method,
-            "evaluations": sum(
-                int(entry.estimates[method].evaluations)
-                for entry in run.history
-                if method in entry.estimates
-            ),
+            "evaluations": sum(int(e[method].evaluations) for e in estimates if method in e),
             "seconds": seconds[method],
             "spearman": scores.spearman(totals[method], totals[first]),
             "auc": scores.auc(table["value"], noisy),

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jaxtyping import Array
 
 from fedjax_value.core.batching import map_rows
-from fedjax_value.core.checks import InputError, check_count, check_range
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO
 from fedjax_value.core.metrics import Metric, accuracy, check_labels, name_of
 from fedjax_value.core.model import Apply, as_model
@@ -23,6 +25,7 @@ from fedjax_value.data.scenarios import Corrupt, noisy_updates
 from fedjax_value.data.sources import Dataset
 from fedjax_value.games.round import RoundGame
 from fedjax_value.models import network
+from fedjax_value.reports import plots, tables
 from fedjax_value.reports.about import About
 from fedjax_value.training.fedavg import FedAvg, fedavg
 
@@ -82,6 +85,21 @@ class Federation:
         counts = np.zeros((len(self.clients), self.dataset.num_classes), int)
         np.add.at(counts, (np.asarray(self.clients.owners), np.asarray(self.clients.y)), 1)
         return counts
+
+    def write_rounds(self, rounds: pd.DataFrame, out: Path) -> None:
+        """Write `rounds.csv`, and plot its test accuracy."""
+        tables.write(rounds, out / "rounds.csv")
+        name = self.dataset.name
+        plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", name)
+
+    def draw_partition(self, out: Path, users: int | None = None, gamma: Any = None) -> None:
+        """Plot the classes of the first `users` clients: by name, unless `gamma` split the data."""
+        title, ids = "The data of each client", self.clients.ids[:users]
+        if gamma is not None:
+            title, ids = f"The honest users' data, split by Dir({gamma:g})", None
+        data, counts = self.dataset, self.class_counts()[:users]
+        title = f"{title}\n{data.name}"
+        plots.partition(counts, data.class_names, out / "partition.png", title, ids)
 
     def describe(self) -> str:
         """Which data this is, in a line."""
@@ -171,13 +189,7 @@ class Training:
     batch_size: int = 64
     """Samples in a local step."""
     local_epochs: int = 1
-    """Passes over a user's data in each round."""
-
-    def check_training(self) -> None:
-        """Raise for a flag that is out of range."""
-        check_range("--learning-rate", self.learning_rate, 0, open_low=True)
-        check_count("--batch-size", self.batch_size)
-        check_count("--local-epochs", self.local_epochs)
+    """Passes over a client's data in each round."""
 
     def fedavg(self, federation: Federation, participation: float = 1.0) -> FedAvg:
         """The training rule."""

@@ -1,31 +1,23 @@
-"""The sample experiments' federation, with some labels flipped, and the search for those."""
+"""The sample experiments' federation, with some labels flipped."""
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
-from fedjax_value.cli import console
-from fedjax_value.cli.federation import Federation, federate
-from fedjax_value.cli.options import Options, check_counts, check_seed
-from fedjax_value.core.checks import InputError, check_choice, check_range
-from fedjax_value.core.objective import Objective
-from fedjax_value.core.trees import PyTree
-from fedjax_value.data.clients import Clients
+from fedjax_value.cli.federation import Federation, Training, federate
+from fedjax_value.cli.options import Options
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags
 from fedjax_value.data.partitions import dirichlet_partition, shard_partition
 from fedjax_value.data.scenarios import flip_labels
 from fedjax_value.data.sources import Dataset
-from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.models import MODELS
-from fedjax_value.reports import folder, plots, scores, tables
-from fedjax_value.reports.sample_values import LabelScores
-from fedjax_value.samples.labels import RunningLogits, evaluated_rounds
-from fedjax_value.training.fedavg import FedAvg, fedavg
+from fedjax_value.reports import folder
+from fedjax_value.training.fedavg import FedAvg
 
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"users": 20, "partition": "dirichlet", "participation": 1.0, "rounds": 20},
@@ -37,11 +29,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rounds": 100,
     },
 }
-_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flipped(Options):
+class Flipped(Training, Options):
     """The flags that the sample experiments share."""
 
     users: int | None = None
@@ -84,15 +75,9 @@ class Flipped(Options):
 
 def load(options: Any) -> Dataset:
     """Check the flags of a `Flipped`, with its preset filled in, and load its data."""
-    check_counts(options, "users", "rounds", "batch_size", "local_epochs", "depth", "rank")
-    check_counts(options, "subspace", "samples", "validation_rows")
+    check_flags(options)
     check_choice("--model", options.model, MODELS)
     check_choice("--partition", options.partition, ("dirichlet", "shards", "natural"))
-    check_range("--participation", options.participation, 0, 1, open_low=True)
-    check_range("--gamma", options.gamma, 0, open_low=True)
-    check_range("--learning-rate", options.learning_rate, 0, open_low=True)
-    check_range("--flip", options.flip, 0, 1)
-    check_seed(options.seed)
     folder.check_out(options)
     return options.dataset()
 
@@ -128,71 +113,5 @@ def build(
         key, clean.clients.y, options.flip, num_classes=dataset.num_classes
     )
     clients = dataclasses.replace(clean.clients, y=jnp.asarray(labels))
-    fed = fedavg(
-        clean.apply,
-        learning_rate=options.learning_rate,
-        batch_size=options.batch_size,
-        local_epochs=options.local_epochs,
-        participation=options.participation,
-    )
+    fed = options.fedavg(clean, options.participation)
     return fed, dataclasses.replace(clean, clients=clients), flipped
-
-
-class Watcher:
-    """A `RunningLogits` that is kept in a file beside the run's checkpoints.
-
-    The file may be ahead of them. A resumed run trains the same models, which are then passed over.
-    """
-
-    def __init__(
-        self, objective: Objective, params: PyTree, clients: Clients, rounds: int, store: Path
-    ) -> None:
-        self.objective, self.clients, self.rounds = objective, clients, rounds
-        self.path = store / "labels.npz"
-        self.watch = RunningLogits.start(objective, params, clients)
-        if self.path.is_file():
-            saved: dict[str, Any] = read_arrays(self.path)
-            self.watch = RunningLogits(
-                **{name: a if a.ndim else a.item() for name, a in saved.items()}
-            )
-
-    def see(self, done: int, params: PyTree) -> None:
-        """Take in the global model after `done` rounds."""
-        if done in evaluated_rounds(self.rounds):
-            self.watch = self.watch.after(done, self.objective, params, self.clients)
-            np.savez(
-                partial := self.path.with_name(".labels.npz"), **dataclasses.asdict(self.watch)
-            )
-            partial.replace(self.path)
-
-    def scores(self, params: PyTree) -> LabelScores:
-        """Given the last model."""
-        self.see(self.rounds, params)
-        return LabelScores.of(self.watch, self.clients, params)
-
-
-def write_labels(
-    found: LabelScores, samples: pd.DataFrame, data: Dataset, out: Path
-) -> dict[str, float]:
-    """Write `labels.csv` and its plots, say the worst, and return the headline figures."""
-    columns = found.table().rename(columns={"value": "score"}).astype({"check": int})
-    table = samples.assign(
-        **{name: columns[name] for name in ("suggested", "score", "loss", "check")}
-    )
-    tables.write(table.drop(columns=["corrupted", "drop", "ripple", "value"]), out / "labels.csv")
-    console.say(f"{found.worth_checking:,} of {len(table):,} labels are worth checking")
-    if found.worth_checking:
-        where = [name for name in data.origins or () if table[name].any()] or ["sample"]
-        shown = table.iloc[found.suspects[:_SHOWN]]
-        named = {c: [data.class_names[label] for label in shown[c]] for c in ("label", "suggested")}
-        shown = shown.assign(**named)[[*where, "client", *named, "score", "loss"]]
-        console.show_table(shown, "The labels most in doubt")
-        if data.x_train.ndim == 4:
-            plots.suspects(table, data, out / "suspects.png", data.name)
-    figures = {"labels_worth_checking": found.worth_checking}
-    if not (aucs := scores.of_detectors(table, table["corrupted"])):
-        return {**figures}
-    plots.detection(table, out / "detection.png", data.name)
-    each = ", ".join(f"{auc:.3f} by {name}" for name, auc in aucs.items())
-    console.say(f"AUC of clean against flipped labels: {each}")
-    return figures | dict(zip(("auc_label_score", "auc_loss", "auc"), aucs.values(), strict=True))

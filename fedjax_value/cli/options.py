@@ -1,4 +1,4 @@
-"""The flags that several commands share, and presets."""
+"""The flags that several commands share, presets, and the methods that the flags name."""
 
 import dataclasses
 import functools
@@ -12,7 +12,8 @@ import tyro
 from jaxtyping import Array
 
 from fedjax_value.cli import console
-from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.core.checks import InputError, check_choice, check_range
+from fedjax_value.core.flags import flag
 from fedjax_value.core.metrics import BUILT_IN, METRICS
 from fedjax_value.core.records import Id
 from fedjax_value.core.round import Estimate, Round
@@ -89,15 +90,11 @@ class Scoring:
 
     def scoring(self) -> dict[str, Any]:
         """The flags, checked, as `federate` takes them."""
-        choices = {
-            name: named.metric for name, named in METRICS.items() if named.metric in BUILT_IN
-        }
-        check_choice("--metric", self.metric.lower(), choices)
-        if self.validation_share is not None and not 0 < self.validation_share < 1:
-            raise InputError(
-                f"--validation-share must be between 0 and 1, not {self.validation_share:g}"
-            )
-        return {"metric": choices[self.metric.lower()], "validation_share": self.validation_share}
+        metric, share = self.metric.lower(), self.validation_share
+        check_choice("--metric", metric, [n for n, m in METRICS.items() if m.metric in BUILT_IN])
+        if share is not None and not 0 < share < 1:
+            raise InputError(f"--validation-share must be between 0 and 1, not {share:g}")
+        return {"metric": METRICS[metric].metric, "validation_share": share}
 
 
 O = TypeVar("O", bound=Options)  # noqa: E741
@@ -111,29 +108,9 @@ def with_preset(options: O, presets: Mapping[str, Mapping[str, Any]]) -> O:
     return dataclasses.replace(options, **missing)
 
 
-def check_counts(options: Options, *names: str) -> None:
-    """Raise unless each named flag is at least 1, or was left out."""
-    for name in names:
-        if getattr(options, name) is not None:
-            check_count(f"--{name.replace('_', '-')}", getattr(options, name))
-
-
 def names(words: Iterable[str]) -> tuple[str, ...]:
     """The distinct names in a flag's words, which may be in any case or joined by commas."""
     return tuple(dict.fromkeys(name for word in words for name in word.lower().split(",") if name))
-
-
-def check_beta(beta: float) -> None:
-    """Raise unless it can be the weight of the past in a moving average."""
-    check_range("--beta", beta, 0, 1)
-    if beta == 1:
-        raise InputError("--beta must be below 1, or the moving average never leaves 0")
-
-
-def check_seed(seed: int) -> None:
-    """Raise for a seed that JAX would cut to 32 bits, and so confuse with another."""
-    if not 0 <= seed < 2**32:
-        raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,25 +133,21 @@ class Budget:
         if METHODS[method].question != "data" and self.budget not in stored:
             raise InputError(f"--budget cannot be shared by {method}: {NO_BASIS_FOR_PAY}{advice}")
 
-    def unset_budget(self, method: str) -> list[str]:
-        """For `folder.as_started`: a budget that cannot be paid need not be given again."""
-        return ["budget"] * (self.budget is None and METHODS[method].question != "data")
-
     def pay(self, method: str, ids: Sequence[Id], totals: Any, out: Path) -> None:
         """Write `payouts.csv`, if there is a budget."""
         if self.budget is None:
             return
         if METHODS[method].question != "data":  # The run was resumed with its budget.
-            return console.say(f"warning: nobody is paid: {NO_BASIS_FOR_PAY}", error=True)
+            return console.warn(f"nobody is paid: {NO_BASIS_FOR_PAY}")
         table = tables.amounts(ids, totals, self.budget)
         tables.write(table, out / "payouts.csv")
         if paid := (table["amount"] > 0).sum():
             console.say(f"Paid {self.budget:,.2f} to {paid} of {len(table)} clients")
         elif self.budget:
-            console.say("warning: no client's total is positive, so nobody is paid", error=True)
+            console.warn("no client's total is positive, so nobody is paid")
 
 
-def _flag(name: str) -> tuple[str, Any, Any]:
+def _field(name: str) -> tuple[str, Any, Any]:
     option = _OPTIONS[name]
     users = ", ".join(method.name for method in _OF_CLIENTS.values() if option in method.options)
     described = tyro.conf.arg(help=f"{users}: {option.help}")
@@ -182,7 +155,7 @@ def _flag(name: str) -> tuple[str, Any, Any]:
 
 
 Settings: Any = dataclasses.make_dataclass(
-    "Settings", map(_flag, _OPTIONS), frozen=True, kw_only=True
+    "Settings", map(_field, _OPTIONS), frozen=True, kw_only=True
 )
 """The methods' own flags."""
 
@@ -199,9 +172,9 @@ def check_methods(names: Sequence[str], settings: Any, num_clients: int) -> None
     """Refuse, before any training, a method that is unknown or cannot value so many clients."""
     for name in names or [""]:
         check_choice("--method", name, _OF_CLIENTS)
-    for flag, option in _OPTIONS.items():
-        if getattr(settings, flag) is not None:
-            option.check(f"--{flag.replace('_', '-')}", getattr(settings, flag))
+    for name, option in _OPTIONS.items():
+        if getattr(settings, name) is not None:
+            option.check(flag(name), getattr(settings, name))
     for name in names:
         METHODS[name].limit(num_clients, **METHODS[name].arguments(settings))
 

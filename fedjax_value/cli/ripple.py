@@ -3,26 +3,34 @@
 import dataclasses
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedjax_value import migrations
 from fedjax_value.cli import console, flipped, programs
 from fedjax_value.cli.federation import Federation, natural_users
 from fedjax_value.cli.options import Budget, Resuming, Scoring, with_preset
 from fedjax_value.core.checks import InputError, ValuationWarning, check_choice
 from fedjax_value.core.round import Estimate
+from fedjax_value.core.trees import PyTree
+from fedjax_value.data.sources import Dataset
+from fedjax_value.data.sources.arrays import read_arrays
 from fedjax_value.data.tables.rows import FEWEST_UNFOLDED
 from fedjax_value.reports import folder, plots, scores, tables
-from fedjax_value.reports.sample_values import SampleValues
+from fedjax_value.reports.sample_values import LabelScores, SampleValues
 from fedjax_value.sample_api import VARIANTS, ripple_shapley
 from fedjax_value.samples.divergence import DIVERGED
+from fedjax_value.samples.labels import RunningLogits, evaluated_rounds
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.history import Report
 from fedjax_value.training.valuation import Ledger
+
+_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,44 +56,63 @@ def main(given: Ripple) -> None:
         raise InputError("--validation local is for --variant published")
     scoring = options.scoring()
     options.check_budget("ripple", "; use fedjax-value duo --method whole-run")
-    options = dataclasses.replace(
-        options, flip=flipped.Flipped.flip if given.flip is None else given.flip
-    )
     dataset = flipped.load(options)
     if given.partition in (None, "natural") and (users := natural_users(dataset, given.users)):
         options = dataclasses.replace(options, users=users, partition="natural")
-    if given.flip is None and dataset.owners is not None:
-        options = dataclasses.replace(options, flip=0.0)
-    unset = ["flip"] * (given.flip is None) + options.unset_budget("ripple")
-    options = folder.as_started("ripple", options, dataset, unset)
+    if given.flip is None:
+        flip = flipped.Flipped.flip if dataset.owners is None else 0.0
+        options = dataclasses.replace(options, flip=flip)
+    inherited = migrations.inherited_flags("ripple", given, "ripple")
+    options = folder.as_started("ripple", options, dataset, inherited)
     fed, federation, corrupted = flipped.build(options, dataset, options.seed, **scoring)
     console.say(federation.describe())
     if (options.validation_rows or 0) > (rows := len(federation.validation[1])):
-        console.say(
-            f"warning: there are only {rows} validation rows; raise --validation-share", error=True
-        )
+        console.warn(f"there are only {rows} validation rows; raise --validation-share")
     console.say(
         f"{options.users} clients, {corrupted.sum():,} flipped labels, model {options.model}, "
         f"variant {options.variant}, seed {options.seed}"
     )
     with folder.resumable("ripple", options, dataset) as (out, figures, checkpoint):
-        start = fed.local.objective, federation.params, federation.clients
-        watcher = flipped.Watcher(*start, options.rounds or 1, Path(checkpoint.path))
-        found = _train(options, fed, federation, checkpoint, watcher)
+        rounds = options.rounds or 1
+        observe = _logit_observer(fed, federation, rounds, Path(checkpoint.path, "labels.npz"))
+        found = _train(options, fed, federation, checkpoint, observe)
         _report_clients(options, federation, found, out)
         figures |= console.show_test_scores(found.history[-1].notes)
         samples = _report_samples(options, federation, found, corrupted, out)
-        doubts, agreement = (DIVERGED,) * found.diverged, _agreement(options, federation, found)
+        failed, agreement = (DIVERGED,) * found.diverged, _agreement(options, federation, found)
         about = federation.about(found.params)
-        about = dataclasses.replace(about, failed_checks=doubts, agreement=agreement)
+        about = dataclasses.replace(about, failed_checks=failed, agreement=agreement)
         console.show_agreement(about)
         about.write(out)
-        if not found.diverged and not (labels := watcher.scores(found.params)).diverged:
-            figures |= flipped.write_labels(labels, samples, dataset, out)
+        if not found.diverged:
+            labels = LabelScores.of(observe(rounds, found.params), federation.clients, found.params)
+            figures |= {} if labels.diverged else _report_labels(labels, samples, dataset, out)
+
+
+def _logit_observer(fed: FedAvg, f: Federation, rounds: int, path: Path) -> Callable:
+    """`observe(done, params)`, which gives the `RunningLogits` and keeps them in a file.
+
+    The file may be ahead of the checkpoints. A resumed run's repeated models are then passed over.
+    """
+    objective = fed.local.objective
+    logits = RunningLogits.start(objective, f.params, f.clients)
+    if path.is_file():
+        saved: Any = {name: a if a.ndim else a.item() for name, a in read_arrays(path).items()}
+        logits = RunningLogits(**saved)
+
+    def observe(done: int, params: PyTree) -> RunningLogits:
+        nonlocal logits
+        if done in evaluated_rounds(rounds):
+            logits = logits.after(done, objective, params, f.clients)
+            np.savez(partial := path.with_name(f".{path.name}"), **dataclasses.asdict(logits))
+            partial.replace(path)
+        return logits
+
+    return observe
 
 
 def _train(
-    options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint, watcher: flipped.Watcher
+    options: Any, fed: FedAvg, f: Federation, checkpoint: Checkpoint, observe: Callable
 ) -> SampleValues:
     # The last step of the bar is the settling of the rounds that are still in the window.
     began, steps = time.perf_counter(), (options.rounds + 1, checkpoint.step)
@@ -93,14 +120,10 @@ def _train(
 
         def on_round(report: Report) -> dict[str, float]:
             nonlocal began
-            watcher.see(int(report.state.round), report.state.params)
+            observe(int(report.state.round), report.state.params)
             tested = f.test_scores(report.state.params)
-            last = int(report.state.round) == options.rounds
-            advance(
-                "settling the last rounds"
-                if last
-                else f"test accuracy {tested['test_accuracy']:.3f}"
-            )
+            status = f"test accuracy {tested['test_accuracy']:.3f}"
+            advance("settling the last rounds" if report.state.round == options.rounds else status)
             seconds, began = time.perf_counter() - began, time.perf_counter()
             return tested | {"seconds": seconds}  # With the valuation's time.
 
@@ -121,9 +144,8 @@ def _agreement(options: Any, f: Federation, found: SampleValues) -> float | None
     if found.diverged or f.dataset.x_train.ndim > 2 or len(f.rows) >= FEWEST_UNFOLDED:
         return None
     console.say("Training once more with another seed, to see whether the rows' ranks hold")
-    fed, other, _ = flipped.build(
-        options, f.dataset, (options.seed + 1) % 2**32, **options.scoring()
-    )
+    seed = (options.seed + 1) % 2**32
+    fed, other, _ = flipped.build(options, f.dataset, seed, **options.scoring())
     places = pd.Index(f.rows).get_indexer(pd.Index(other.rows))
     clients = dataclasses.replace(other.clients, y=f.clients.y[places])
     with warnings.catch_warnings(action="ignore", category=ValuationWarning):
@@ -138,15 +160,12 @@ def _report_clients(options: Ripple, f: Federation, found: SampleValues, out: Pa
         zeros: Any = np.zeros(len(entry.cohort), np.float32)
         entry.estimates["ripple"] = Estimate(earned[entry.cohort], zeros, zeros > 0, 0)
     ledger = Ledger.start(f.clients).record_all((e.estimates["ripple"], e.cohort) for e in entries)
-    values, rounds = tables.values(ledger, f.clients.sizes), tables.rounds(entries, "ripple")
-    tables.write(values, out / "values.csv")
-    tables.write(rounds.drop(columns="evaluations"), out / "rounds.csv")
+    tables.write(values := tables.values(ledger, f.clients.sizes), out / "values.csv")
     tables.write(tables.history(entries, "ripple", ledger.ids), out / "history.csv")
     title = f"Clients, by Ripple Shapley ({options.variant})\n{f.dataset.name}"
     plots.values(values, out / "values.png", title)
-    plots.by_round(rounds, "test_accuracy", "test accuracy", out / "accuracy.png", f.dataset.name)
-    title, names = f"The data of each client\n{f.dataset.name}", ledger.ids
-    plots.partition(f.class_counts(), f.dataset.class_names, out / "partition.png", title, names)
+    f.write_rounds(tables.rounds(entries, "ripple").drop(columns="evaluations"), out)
+    f.draw_partition(out)
     console.show_best_and_worst(values, "Best and worst clients", each=3)
     options.pay("ripple", ledger.ids, ledger.total, out)  # Tells an old run that nobody is paid.
 
@@ -174,19 +193,40 @@ def _report_samples(
     plots.distribution(samples, out / "samples.png", subtitle)
     if data.x_train.ndim == 4:
         plots.gallery(samples, data, out / "images.png", subtitle)
-
-    ends = samples.sort_values("value", ascending=False)[
-        [
-            *([name for name in origins if origins[name].any()] or ["sample"]),
-            "client",
-            "label",
-            "corrupted",
-            "value",
-        ]
-    ]
-    ends = pd.concat([ends.head(5), ends.tail(5)]).assign(
-        label=lambda table: [data.class_names[label] for label in table["label"]],
-        corrupted=lambda table: table["corrupted"].map({0: "no", 1: "yes"}),
-    )
-    console.show_table(ends, "Most and least helpful samples", gap_after=5)
+    ranked = samples.sort_values("value", ascending=False)
+    ends = pd.concat([ranked.head(_SHOWN), ranked.tail(_SHOWN)])
+    ends = _in_words(ends, data, "label", "corrupted", "value")
+    console.show_table(ends, "Most and least helpful samples", gap_after=_SHOWN)
     return samples
+
+
+def _report_labels(
+    found: LabelScores, samples: pd.DataFrame, data: Dataset, out: Path
+) -> dict[str, float]:
+    """Write `labels.csv` and its plots, show the worst, and return the headline figures."""
+    columns = found.table().rename(columns={"value": "score"}).astype({"check": int})
+    table = samples.assign(**{n: columns[n] for n in ("suggested", "score", "loss", "check")})
+    tables.write(table.drop(columns=["corrupted", "drop", "ripple", "value"]), out / "labels.csv")
+    console.say(f"{found.worth_checking:,} of {len(table):,} labels are worth checking")
+    if found.worth_checking:
+        worst = table.iloc[found.suspects[:_SHOWN]]
+        shown = _in_words(worst, data, "label", "suggested", "score", "loss")
+        console.show_table(shown, "The labels most in doubt")
+        if data.x_train.ndim == 4:
+            plots.suspects(table, data, out / "suspects.png", data.name)
+    figures: dict[str, float] = {"labels_worth_checking": found.worth_checking}
+    if not (aucs := scores.of_detectors(table, table["corrupted"])):
+        return figures
+    plots.detection(table, out / "detection.png", data.name)
+    each = ", ".join(f"{auc:.3f} by {name}" for name, auc in aucs.items())
+    console.say(f"AUC of clean against flipped labels: {each}")
+    return figures | dict(zip(("auc_label_score", "auc_loss", "auc"), aucs.values(), strict=True))
+
+
+def _in_words(samples: pd.DataFrame, data: Dataset, *columns: str) -> pd.DataFrame:
+    """Those columns, after each sample's place and client, with names in place of numbers."""
+    where = [name for name, places in (data.origins or {}).items() if places.any()] or ["sample"]
+    classes = dict(enumerate(data.class_names))
+    words = {"label": classes, "suggested": classes, "corrupted": {0: "no", 1: "yes"}}
+    named = {column: samples[column].map(words[column]) for column in columns if column in words}
+    return samples.assign(**named)[[*where, "client", *columns]]

@@ -8,9 +8,11 @@ import numpy as np
 
 from fedjax_value.api import value_samples
 from fedjax_value.cli import console, inputs, programs, user_models
-from fedjax_value.cli.options import Output, check_seed
-from fedjax_value.cli.score import LOSSES
-from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.cli.options import Output
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags
+from fedjax_value.data.tables import Reading
+from fedjax_value.data.tables.load import read_sizes
 from fedjax_value.reports import folder, report
 from fedjax_value.samples.saved_run.models import files_in
 from fedjax_value.samples.saved_run.replay import OPTIMIZERS
@@ -74,10 +76,8 @@ def main(options: Samples) -> None:
     """Value the samples, and write the folder."""
     _check(options)
     with console.brief_warnings():
-        loss, files = (
-            user_models.chosen("--loss", options.loss, LOSSES),
-            files_in(options.checkpoints),
-        )
+        loss = user_models.chosen("--loss", options.loss, user_models.LOSSES)
+        files = files_in(options.checkpoints)
     if len(files) < 2:
         raise InputError(
             f"--checkpoints {options.checkpoints} holds {len(files)} numbered models, but needs "
@@ -87,22 +87,26 @@ def main(options: Samples) -> None:
     if len(rates) not in (1, rounds):
         raise InputError(f"--learning-rate has {len(rates)} rates, but there are {rounds} rounds")
     console.say(f"Rounds: {rounds}, from {files[0].name} before training to {files[-1].name}")
-    own = ":" in options.model and not Path(options.model).is_dir()
-    model = (
-        user_models.own_model(options.model)
-        if own
-        else user_models.hub_model(options.model, files[0])
-    )
-    reader = inputs.Reader(None if own else options.model, model)
-    paths, validation = inputs.clients_in(options.clients), reader.read(options.validation)
-    clients = {name: reader.read(path) for name, path in paths.items()}
+    model, decode = user_models.load(options.model, files[0]), None
+
+    def read(path: Path) -> Any:
+        nonlocal decode
+        if path.suffix.lower() != ".txt":
+            return inputs.samples(path)
+        if user_models.is_own(options.model):
+            raise InputError(f"{path} is text, which needs a Hugging Face --model: give an .npz")
+        data, decode = user_models.lines(options.model, model, path)
+        return data
+
+    paths, validation = inputs.clients_in(options.clients), read(options.validation)
+    clients = {name: read(path) for name, path in paths.items()}
     run = {
-        "sizes": options.sizes and inputs.sizes(options.sizes),
+        "sizes": options.sizes and read_sizes(options.sizes, Reading())[0],
         "cohorts": options.cohorts and inputs.cohorts(options.cohorts, rounds),
         "client_models": options.client_models and inputs.client_models(options.client_models),
         "groups": _groups(options, validation[1]) or None,
     }
-    source = inputs.describe_samples(options.clients, [*files, *paths.values(), options.validation])
+    source = inputs.describe(options.clients, [*files, *paths.values(), options.validation])
     with folder.results("samples", options, source) as (out, figures):
         with console.brief_warnings(), console.progress_bar("round", rounds) as advance:
             found = value_samples(
@@ -122,7 +126,7 @@ def main(options: Samples) -> None:
                 on_round=lambda number: advance(f"back to round {number}"),
                 **run,
             )
-        found.write(out, options.class_names, reader.text)
+        found.write(out, options.class_names, decode)
         report.write(out, as_json(folder.describe("samples", options, source)))
         figures |= {"loss_before": found.about.baseline, "loss_after": found.about.joint}
         console.say(f"Validation loss: from {found.about.baseline:.4g} to {found.about.joint:.4g}")
@@ -133,16 +137,12 @@ def main(options: Samples) -> None:
 
 
 def _check(options: Samples) -> None:
-    check_range("--learning-rate", options.learning_rate, 0)
-    check_count("--shuffles", options.shuffles)
-    check_count("--batch-size", options.batch_size)
-    check_count("--local-epochs", options.local_epochs)
+    check_flags(options)
     check_choice("--optimizer", options.optimizer.lower(), OPTIMIZERS)
     check_choice("--target", options.target, ("final", "trajectory"))
     check_choice("--explain", options.explain, ("label", "prediction"))
     if options.explain == "prediction" and not (options.rows or options.by_class or options.groups):
         raise InputError("--explain prediction needs --rows, --by-class or --groups")
-    check_seed(options.seed)
     folder.check_out(options)
 
 

@@ -12,20 +12,14 @@ import jax
 import numpy as np
 import tyro
 
+from fedjax_value import migrations
 from fedjax_value.cli import console, inputs, programs, user_models
 from fedjax_value.cli.inputs import RoundFiles
-from fedjax_value.cli.options import (
-    Budget,
-    Output,
-    Resuming,
-    Settings,
-    check_beta,
-    check_methods,
-    check_seed,
-)
+from fedjax_value.cli.options import Budget, Output, Resuming, Settings, check_methods
 from fedjax_value.clients.duo import TAU
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags
 from fedjax_value.core.round import Round
 from fedjax_value.data.reading import first_line
 from fedjax_value.data.sources.weights import load_weights
@@ -44,7 +38,6 @@ from fedjax_value.training.storage import signature
 from fedjax_value.training.valuation import Ledger, Tracker
 
 METRICS = {name: named.metric for name, named in metrics.METRICS.items()}
-LOSSES = {"cross-entropy": metrics.cross_entropy, "squared-error": metrics.squared_error}
 # The part of the metric's movement that may fall between the rounds, as by rounding, unremarked.
 _MOST_UNEXPLAINED = 0.05
 
@@ -109,69 +102,61 @@ def main(given: Score) -> None:
     if options.loss:
         if "loss" not in inspect.signature(method.fn).parameters:
             raise InputError(f"--loss is not used by the method {method.name}: pass --metric")
-        scoring["loss"] = user_models.chosen("--loss", options.loss, LOSSES)
+        scoring["loss"] = user_models.chosen("--loss", options.loss, user_models.LOSSES)
     check_choice("--lora", options.lora, ("factors", "products"))
     if options.lora == "products" and (options.updates or method.question != "update"):
         raise InputError("--lora products needs whole adapters, and a method for single rounds")
-    check_beta(options.beta)
-    check_seed(options.seed)
+    check_flags(options)
     folder.check_out(options)
-    rounds = inputs.find_rounds(
-        options.rounds, options.global_model, options.clients, options.sizes, options.encoding
-    )
+    rounds = inputs.find_rounds(options)
     sizes = {name: size for round in rounds for name, size in round.sizes.items()}
     players = len(sizes) if method.question == "updates" else max(len(r.clients) for r in rounds)
     check_methods([method.name], options, players)
-    options.check_budget(
-        method.name, "; for whole-run values, give your training to fv.whole_run_shapley"
-    )
+    advice = "; for whole-run values, give your training to fv.whole_run_shapley"
+    options.check_budget(method.name, advice)
     model, validation = _problem(options, rounds[0].start)
-    source = inputs.describe_rounds(options.rounds or options.clients, rounds, options.validation)
-    source.code = _signatures(options, _start(options, model, validation[0], rounds[0]), validation)
-    unset = [flag for flag in ("method", "tau") if getattr(given, flag) is None]
-    options = folder.as_started("score", options, source, unset + options.unset_budget(method.name))
+    source = _source(options, model, validation[0], rounds)
+    inherited = migrations.inherited_flags("score", given, method.name)
+    options = folder.as_started("score", options, source, inherited)
 
     with folder.resumable("score", options, source) as (out, figures, checkpoint):
         # A single round has no past to average with.
         blank = Ledger.start(sizes, beta=options.beta if len(rounds) > 1 else 0)
-        history, ledger = _valued(
-            options, model, validation, rounds, blank, Store(checkpoint), **scoring
-        )
+        store, name = Store(checkpoint), options.method or method.name
+        history, ledger = _valued(options, model, validation, rounds, blank, store, **scoring)
         figures |= history[-1].notes
-        values = report.write_rounds(
-            history, options.method or method.name, ledger, [*sizes.values()], out
-        )
+        values = report.write_rounds(history, name, ledger, [*sizes.values()], out)
         console.show_best_and_worst(values, f"Best and worst clients, by {options.method}")
         before, after = history[0].notes["metric_before"], history[-1].notes["metric_after"]
         console.say(f"Validation {options.metric}: from {before:.4g} to {after:.4g}")
         options.pay(method.name, ledger.ids, ledger.total, out)
-        doubts = (*_overflows(history, rounds, blank), *_unexplained(history))
-        for doubt in doubts:
-            console.say(f"warning: {doubt}", error=True)
-        About(options.metric, len(validation[1]), failed_checks=doubts).write(out)
+        failed = (*_overflows(history, rounds, blank), *_unexplained(history))
+        for check in failed:
+            console.warn(check)
+        About(options.metric, len(validation[1]), failed_checks=failed).write(out)
 
 
 def _problem(options: Score, start: Path) -> tuple[Any, Any]:
     """The model and the validation set."""
     name, path = options.model, options.validation
-    if ":" in name and not Path(name).is_dir():
-        return user_models.own_model(name), inputs.validation(path)
-    if path.suffix.lower() == ".npz":
-        validation = inputs.validation(path)
-        return user_models.hub_model(name, start), validation
-    model = user_models.hub_model(name, start)
-    return model, user_models.next_tokens(name, model, path)
+    is_text = not user_models.is_own(name) and path.suffix.lower() != ".npz"
+    validation = None if is_text else inputs.samples(path)  # Before the model, which may be slow.
+    model = user_models.load(name, start)
+    return model, validation or user_models.next_tokens(name, model, path)
 
 
-def _signatures(options: Score, first: ExternalModel, validation: Any) -> dict[str, Any]:
-    """What can be seen of the user's code: its files, and the first model's first outputs."""
-    named = {f"--{flag}": getattr(options, flag) or "" for flag in ("model", "metric", "loss")}
-    seen: dict[str, Any] = {
-        flag: {"source": user_models.digest(name)} for flag, name in named.items()
-    }
-    outputs = jax.tree.leaves(first.predict(trees.take(validation[0], slice(2))))[0]
-    seen["--model"]["outputs"] = np.nan_to_num(np.asarray(outputs, float).flat[:64]).tolist()
-    return {f"version of {flag}": signature(**parts) for flag, parts in seen.items()}
+def _source(options: Score, model: Any, x: Any, rounds: list[RoundFiles]) -> Any:
+    """The input, for `run.json`. The user's code is known by its files and its first outputs."""
+    paths = [options.validation, *(p for r in rounds for p in (r.start, *r.clients.values()))]
+    sizes = repr([round.sizes for round in rounds])
+    source = inputs.describe(options.rounds or options.clients, paths, sizes)
+    names = {"--model": options.model, "--metric": options.metric, "--loss": options.loss or ""}
+    seen: Any = {flag: {"source": user_models.digest(name)} for flag, name in names.items()}
+    outputs = _start(options, model, x, rounds[0]).predict(trees.take(x, slice(2)))
+    outputs = np.asarray(jax.tree.leaves(outputs)[0], float).flat[:64]
+    seen["--model"]["outputs"] = np.nan_to_num(outputs).tolist()
+    source.code = {f"version of {flag}": signature(**parts) for flag, parts in seen.items()}
+    return source
 
 
 def _valued(
@@ -268,25 +253,22 @@ def _gathered(
     for (name, size), kept in zip(files.sizes.items(), counted, strict=False):
         if not kept:
             why = "an update that is not finite" if size else "having no samples"
-            console.say(f"warning: {files.name}: client {name!r} excluded for {why}", error=True)
+            console.warn(f"{files.name}: client {name!r} excluded for {why}")
     return round
 
 
-def _unexplained(history: list[Entry]) -> tuple[str, ...]:
-    """A doubt if the server did not take the weighted mean: the next round starts elsewhere."""
-    before, after = np.array(
-        [[e.notes[f"metric_{end}"] for e in history] for end in ("before", "after")]
-    )
+def _unexplained(history: list[Entry]) -> Iterator[str]:
+    """A warning if the server did not take the weighted mean: the next round starts elsewhere."""
+    notes = [entry.notes for entry in history]
+    before, after = np.array([(n["metric_before"], n["metric_after"]) for n in notes]).T
     missed, moved = np.abs(before[1:] - after[:-1]).sum(), np.abs(after - before)[:-1].sum()
-    if not missed > _MOST_UNEXPLAINED * moved + 1e-5 * np.abs(after).max():
-        return ()
-    text = (
-        "the rounds do not start from the weighted mean of the round before, as under a server "
-        "optimiser or when rounds are left out. The values describe those means, which gain "
-        f"{(after - before)[:-1].sum():.4g} before the last round, where the run gained "
-        f"{before[-1] - before[0]:.4g}"
-    )
-    return (text,)
+    if missed > _MOST_UNEXPLAINED * moved + 1e-5 * np.abs(after).max():
+        yield (
+            "the rounds do not start from the weighted mean of the round before, as under a server "
+            "optimiser or when rounds are left out. The values describe those means, which gain "
+            f"{(after - before)[:-1].sum():.4g} before the last round, where the run gained "
+            f"{before[-1] - before[0]:.4g}"
+        )
 
 
 def _overflows(history: list[Entry], rounds: list[RoundFiles], blank: Ledger) -> Iterator[str]:

@@ -12,14 +12,16 @@ import numpy as np
 
 from fedjax_value.cli import console
 from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.metrics import cross_entropy, squared_error
 from fedjax_value.data.reading import first_line, reading
 from fedjax_value.models.host import is_a
 
+LOSSES = {"cross-entropy": cross_entropy, "squared-error": squared_error}
 CONTEXT = 128
 """Running text is cut into rows of so many tokens, or of as many as the model takes."""
 
 
-def imported(flag: str, name: str) -> Any:
+def _imported(flag: str, name: str) -> Any:
     """What MODULE:NAME names. The current folder is searched first."""
     module, _, function = name.rpartition(":")
     if not module or not function:
@@ -34,9 +36,19 @@ def imported(flag: str, name: str) -> Any:
     return found
 
 
-def own_model(name: str) -> Any:
+def is_own(name: str) -> bool:
+    """Whether `--model` is MODULE:NAME, and not a Hugging Face model's name or folder."""
+    return ":" in name and not Path(name).is_dir()
+
+
+def load(name: str, start: Path) -> Any:
+    """What `--model` names. `start` is the run's first saved model."""
+    return _own_model(name) if is_own(name) else _hub_model(name, start)
+
+
+def _own_model(name: str) -> Any:
     """`apply(params, x)`, or a PyTorch module: itself, its class, or a function that builds it."""
-    found = imported("--model", name)
+    found = _imported("--model", name)
     if is_a(found, "torch.Module") or (not inspect.isclass(found) and _takes_two(found)):
         return found
     try:
@@ -54,7 +66,7 @@ def own_model(name: str) -> Any:
 def chosen(flag: str, name: str, built_in: Mapping[str, Callable]) -> Callable:
     """One of those that are built in, or MODULE:FUNCTION."""
     if ":" in name:
-        return imported(flag, name)
+        return _imported(flag, name)
     check_choice(flag, name, [*built_in, "MODULE:FUNCTION"])
     return built_in[name]
 
@@ -74,7 +86,7 @@ def _takes_two(function: Callable) -> bool:
     return True
 
 
-def hub_model(name: str, start: Path) -> Any:
+def _hub_model(name: str, start: Path) -> Any:
     """In float32, with the adapters that `start` describes if it is a folder of peft's.
 
     None of the repository's own code is run.
@@ -126,7 +138,7 @@ def lines(name: str, module: Any, path: Path) -> tuple[Any, Callable[[Any], str]
         raise InputError(f"{path} holds no text")
     rows = tokenizer(examples, verbose=False)["input_ids"]
     if cut := sum(len(row) > width + 1 for row in rows):
-        console.say(f"warning: {path}: {cut} lines are cut to {width + 1} tokens", error=True)
+        console.warn(f"{path}: {cut} lines are cut to {width + 1} tokens")
     ids = np.full((len(rows), min(max(2, *map(len, rows)), width + 1)), -100, np.int64)
     for padded, row in zip(ids, rows, strict=True):
         padded[: len(row)] = row[: len(padded)]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from fedjax_value.api import value_source
-from fedjax_value.cli import console, programs, retraining
+from fedjax_value.cli import console, programs
 from fedjax_value.cli.options import Budget, Output, Resuming
 from fedjax_value.clients.tables import predictions
 from fedjax_value.clients.tables.study import Source, TableOptions
@@ -42,9 +42,8 @@ def _read_rows(options: Value) -> tuple[Value, Any]:
     with console.brief_warnings():
         rows = options.load()
     head = f"Data: {rows.name}, with {len(rows.y):,} rows and {len(rows.clients)} clients"
-    _show_source(
-        head, [*summary(rows.columns), *rows.notes, *rows.left_out_notes()], rows.warnings()
-    )
+    notes = [*summary(rows.columns), *rows.notes, *rows.left_out_notes()]
+    _show_source(head, notes, rows.warnings())
     if options.budget is not None:
         check_payable(rows.unread)
     options = options.settled(rows)
@@ -64,7 +63,7 @@ def _read_predictions(options: Value) -> tuple[Value, Any]:
 def _show_source(head: str, notes: list[str], warnings: list[str]) -> None:
     console.say("\n  ".join([head, *notes]))
     for warning in warnings:
-        console.say(f"warning: {warning}", error=True)
+        console.warn(warning)
 
 
 def _show(result: TableValues, budget: float | None) -> None:
@@ -77,7 +76,7 @@ def _show(result: TableValues, budget: float | None) -> None:
     if budget is not None:
         paid["payout"] = result.payouts(budget).map("{:,.2f}".format).set_axis(table.index)
     console.show_best_and_worst(table, "What each client's data was worth", each=15, **paid)
-    retraining.conclude(result)
+    console.show_conclusion(result)
     if (wanted := result.tables.get("next")) is not None and len(wanted):
         title = "Most worth training next (cost in whole trainings; all are in next.csv)"
         console.show_table(wanted.head(_SHOWN)[["members", "cost"]], title)

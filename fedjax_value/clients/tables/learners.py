@@ -14,7 +14,8 @@ import numpy as np
 
 from fedjax_value.clients.whole_run.federated import Trainer, outputs_on
 from fedjax_value.core import metrics
-from fedjax_value.core.checks import InputError, check_choice, check_count, check_range
+from fedjax_value.core.checks import InputError
+from fedjax_value.core.flags import flag
 from fedjax_value.core.records import Roster
 from fedjax_value.data.clients import Clients
 from fedjax_value.data.tables.rows import FEWEST_UNFOLDED, Fold, Rows, encoded
@@ -54,22 +55,13 @@ class Learning:
     local_epochs: int | None = None
     """Passes over a client's rows in each round: 5 for under 5,000 rows in all, and else 1."""
 
-    def check_learning(self) -> None:
-        """Raise for a flag that is out of range."""
-        check_choice("--learner", self.learner or "linear", ["linear", "trees", *MODELS])
-        for name in ("rounds", "batch_size", "local_epochs"):
-            if getattr(self, name) is not None:
-                check_count(f"--{name.replace('_', '-')}", getattr(self, name))
-        if self.learning_rate is not None:
-            check_range("--learning-rate", self.learning_rate, 0, open_low=True)
-
     def learning_for(self, rows: Rows) -> dict[str, Any]:
         """These flags, with the defaults for those rows."""
         learner = self.learner or ("linear" if rows.x.ndim == 2 else "mlp")
         given = {name: v for name in _FEDAVG_FLAGS if (v := getattr(self, name)) is not None}
         if learner not in MODELS:
             for name in given:
-                raise InputError(f"--{name.replace('_', '-')} is for FedAvg: pass --learner mlp")
+                raise InputError(f"{flag(name)} is for FedAvg: pass --learner mlp")
             return {"learner": learner}
         epochs = 5 if (~rows.held).sum() < FEWEST_UNFOLDED else 1
         defaults = 20, 0.01 if rows.regression else 0.05, 32, epochs

@@ -13,7 +13,8 @@ import numpy as np
 
 from fedjax_value.clients.tables.learners import Learning
 from fedjax_value.clients.whole_run.study import WholeRunStudy, check_study
-from fedjax_value.core.checks import InputError, check_choice, check_count
+from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.flags import check_flags, flag
 from fedjax_value.core.metrics import METRICS, REGRESSION
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.images import has_class_folders
@@ -21,6 +22,7 @@ from fedjax_value.data.tables import Reading, is_table, outputs
 from fedjax_value.data.tables.formats import title_of
 from fedjax_value.data.tables.load import load_rows, tables_in
 from fedjax_value.data.tables.rows import FOLDS, Rows, is_small, split
+from fedjax_value.models import MODELS
 from fedjax_value.training import stopping
 from fedjax_value.training.checkpoint import Checkpoint
 
@@ -97,20 +99,15 @@ class TableOptions(Reading, Learning, Source):
         if (self.data is None) == (self.predictions is None):
             raise InputError("pass either --data or --predictions")
         self.check_reading()
-        self.check_learning()
+        check_flags(self)
+        check_choice("--learner", self.learner or "linear", ["linear", "trees", *MODELS])
         check_choice("--metric", str(self.metric or "accuracy").lower(), METRICS)
         check_choice("--outputs", self.outputs, outputs.KINDS)
         check_study(1, 2 if self.trainings is None else self.trainings, "--trainings")
-        check_count("--repeats", 1 if self.repeats is None else self.repeats)
-        if check_count("--seed", self.seed, 0) >= 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        if not math.isfinite(self.baseline or 0):
-            raise InputError(f"--baseline must be finite, not {self.baseline}")
         training = "rows", "repeats", *(field.name for field in dataclasses.fields(Learning))
         for name in training if self.predictions else ():
             if getattr(self, name):
-                flag = name.replace("_", "-")
-                raise InputError(f"--{flag} is for --data: --predictions trains nothing")
+                raise InputError(f"{flag(name)} is for --data: --predictions trains nothing")
 
     def load(self) -> Rows:
         """The distinct rows, client by client."""
@@ -156,9 +153,9 @@ def as_keywords(message: str) -> str:
     keywords = {field.name: field.name for field in dataclasses.fields(TableOptions)}
     keywords |= {"client_column": "client", "label_column": "label"}
 
-    def keyword(flag: re.Match) -> str:
-        name = keywords.get(flag[1].replace("-", "_"))
-        return f"`{name}`" if name else flag[0]
+    def keyword(found: re.Match) -> str:
+        name = keywords.get(found[1].replace("-", "_"))
+        return f"`{name}`" if name else found[0]
 
     return re.sub(r"(?<!\S)--([a-z-]+)", keyword, message)
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save
 
-from fedjax_value.cli.inputs import validation
+from fedjax_value.cli.inputs import samples
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.sources import load_dataset
 from fedjax_value.data.sources.weights import load_weights
@@ -68,7 +68,7 @@ FILES = {
     "data.npz": (npz(**DATA), data_set),
     "packed.npz": (npz(np.savez_compressed, **DATA), data_set),
     "model.npz": (npz(w=np.arange(1000.0), b=Y), weights),
-    "validation.npz": (npz(x=X, y=Y), lambda file: [a.tolist() for a in validation(file)]),
+    "validation.npz": (npz(x=X, y=Y), lambda file: [a.tolist() for a in samples(file)]),
     "model.safetensors": (save({"w": np.ones((3, 2), "f4"), "b": Y}), weights),
     "data.csv": (TABLE.encode(), data_set),
     "sizes.csv": (
