@@ -5,8 +5,10 @@ import itertools
 import os
 import platform
 import tempfile
+from pathlib import Path
 
 import jax
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -79,7 +81,6 @@ def interrupted(monkeypatch):
 
 
 def _free_programs():
-    _compilations.clear()
     jax.clear_caches()
     gc.collect()
     if platform.libc_ver()[0] == "glibc":  # It would keep the freed memory to itself.
@@ -88,16 +89,24 @@ def _free_programs():
 
 @pytest.fixture(autouse=True)
 def few_programs():
-    """Programs take memory, and some of the 65,530 maps that Linux allows before XLA crashes."""
+    """Programs take memory, and some of the 65,530 maps that Linux allows before XLA crashes.
+
+    They are freed only when either runs short, since later tests would trace everything again.
+    """
     yield  # Freeing them before a test would undo what its module's fixtures have just compiled.
-    if len(_compilations) > 350:
-        _free_programs()
+    if len(_compilations) > 100:
+        _compilations.clear()
+        maps = Path("/proc/self/maps")
+        crowded = maps.exists() and maps.read_bytes().count(b"\n") > 40_000
+        if crowded or psutil.Process().memory_percent() > 20:
+            _free_programs()
 
 
 @pytest.fixture
 def room():
     """Memory for a test that starts large processes."""
-    _free_programs()
+    if psutil.virtual_memory().available < 6e9:
+        _free_programs()
 
 
 def pytest_configure(config):
