@@ -1,4 +1,5 @@
 import doctest
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -11,54 +12,121 @@ import fedjax_value as fv
 from fedjax_value import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-# Python blocks, and the commands that work on the files that those make.
-BLOCKS = re.compile(r"```(?:python\n(.*?)|sh\n(fedjax-value .*?))```", re.DOTALL)
-EXAMPLES = {
-    page.name: blocks
-    for page in PAGES
-    if (blocks := BLOCKS.findall(page.read_text(encoding="utf-8")))
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
+FENCED = re.compile(r"(<!-- not run -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+DECIMAL = r"-?\d[\d,]*\.\d+"
+
+
+def commands_in(code):
+    """The arguments of each call of `fedjax-value`."""
+    lines = re.findall(r"(?m)^(?:\.venv/bin/)?fedjax-value (.*)", code.replace("\\\n", ""))
+    return [line.split() for line in lines]
+
+
+def shows(shown, printed):
+    """Whether a page's output is what was printed, but for spacing, `…` and small differences.
+
+    Another CPU or JAX release may move a decimal number by 2%, or by one in its last digit.
+    """
+    numbers, pattern = re.findall(DECIMAL, shown), ""
+    for piece in filter(None, re.split(rf"(…|{DECIMAL}|\s+)", shown)):
+        if piece in numbers:
+            pattern += r"\s*(-?\d[\d,]*(?:\.\d*)?)\s*"
+        else:
+            pattern += ".*" if piece == "…" else r"\s*" if piece.isspace() else re.escape(piece)
+    match = re.fullmatch(rf"\s*{pattern}", printed, re.DOTALL)
+    return match is not None and all(map(is_near, numbers, match.groups()))
+
+
+def is_near(shown, printed):
+    wanted, found = (float(number.replace(",", "")) for number in (shown, printed))
+    last_digit = 10.0 ** -len(shown.partition(".")[2])
+    return found == pytest.approx(wanted, rel=0.02, abs=1.01 * last_digit)
+
+
+def test_shown_output_may_differ_only_a_little():
+    shown = "north 0.52 1,000.00\n…\n3 clients\n"
+    assert shows(shown, "north   0.51  1,010.5\nsouth 0.1 5\n3 clients\n")
+    assert not shows(shown, "north 0.55 1,000.00\n3 clients\n")
+    assert not shows(shown, "north -0.52 1,000.00\n3 clients\n")
+    assert not shows(shown, "north 0.52 1,000.00\n4 clients\n")
+    assert not shows(shown, "north 0.52 1,000.00\n3 clients\nand more\n")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(EXAMPLES))
-def test_a_page_s_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [name for name in PAGES if re.search("```(python|text)", PAGES[name])]
+)
+def test_a_page_s_examples_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    names = {"__name__": "example"}
-    for code, commands in EXAMPLES[page]:
-        if "torch" in code:
-            pytest.importorskip("torch")
-        exec(compile(code, page, "exec"), names)
-        for command in commands.splitlines():
-            cli.main(command.split()[1:])
+    names, printed = {"__name__": "example"}, ""
+    for not_run, language, code in FENCED.findall(PAGES[page]):
+        if language == "text":
+            assert shows(code, printed), f"{page} shows\n{code}\nbut it prints\n{printed}"
+        elif language == "python" and not not_run:
+            if "torch" in code:
+                pytest.importorskip("torch")
+            exec(compile(code, page, "exec"), names)
+        elif language == "sh" and not not_run:
+            for arguments in commands_in(code):
+                cli.main(arguments)
+        printed = capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_every_script_takes_the_flags_that_the_docs_give_it(monkeypatch):
+def test_every_script_and_command_takes_the_flags_that_the_docs_give_it(monkeypatch):
     pytest.importorskip("peft")
-    pages = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-    commands = set(re.findall(r"(?:python |`)(?:experiments/)?([\w/]+\.py)( --[^`\n#]*)", pages))
+    pages = "\n".join(PAGES.values())
+    scripts = set(re.findall(r"(?:python |`)(?:experiments/)?([\w/]+\.py)( --[^`\n#]*)", pages))
+    commands = [call for *_, code in FENCED.findall(pages) for call in commands_in(code)]
     parsed, launch = [], cli.launch
-    monkeypatch.setattr(cli, "launch", lambda options, _: launch(options, parsed.append))
+    monkeypatch.setattr(cli, "launch", lambda flags, _, *rest: launch(flags, parsed.append, *rest))
     monkeypatch.syspath_prepend(ROOT / "experiments/benchmarks")
-    for script, flags in sorted(commands):
+    for script, flags in sorted(scripts):
         monkeypatch.setattr(sys, "argv", [script, *flags.split()])
         runpy.run_path(str(ROOT / "experiments" / script), run_name="__main__")
-    assert len(parsed) == len(commands) > 10
+    for arguments in commands:
+        cli.main(arguments)
+    assert len(parsed) == len(scripts) + len(commands) > 10
 
 
 def test_the_reference_is_that_of_the_docstrings():
-    tool = runpy.run_path(str(ROOT / "tools/make_api_page.py"))
-    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run tools/make_api_page.py"
+    page = runpy.run_path(str(ROOT / "tools/make_api_page.py"))["page"]
+    assert PAGES["docs/api.md"] == page(), "run tools/make_api_page.py"
 
 
-def test_links_lead_to_files():
-    for page in PAGES:
-        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+def anchors(path):
+    """Those that GitHub gives a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", FENCED.sub("", path.read_text(encoding="utf-8")))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for page, text in PAGES.items():
+        for link in re.findall(r'(?:\]\(|src=")(?!https://)([^)"]+)', FENCED.sub("", text)):
+            name, _, anchor = link.partition("#")
+            target = (ROOT / page).parent / name if name else ROOT / page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page}: {link}")
+    assert not broken
+
+
+def test_the_names_in_the_docs_exist():
+    for name in set(re.findall(r"\bfv((?:\.\w+)+)", "\n".join(PAGES.values()))):
+        pkgutil.resolve_name(f"fedjax_value:{name[1:]}")
+
+
+def test_the_docs_list_every_part_of_the_package():
+    first_cells = re.findall(r"(?m)^\| (.*?) \|", PAGES["docs/development.md"])
+    listed = set(re.findall(r"`(\w+)(?:/|\.py)`", " ".join(first_cells)))
+    parts = {module.name for module in pkgutil.iter_modules(fv.__path__)}
+    assert listed == parts - {"__main__"}
 
 
 def test_importing_loads_only_the_numeric_stack_and_changes_no_setting():

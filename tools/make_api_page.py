@@ -10,42 +10,53 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from flax import linen
+
 import fedjax_value as fv
 from fedjax_value import flower
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
+# Each section's names, in order. A module's name stands for its members.
 SECTIONS = {
-    "api": "The front doors",
-    "reports": "Their results",
-    "games": "Games",
-    "clients": "Client values",
-    "sample_api": "Sample values",
-    "samples": "The parts of sample values",
-    "training": "Training",
-    "policies": "Policies",
-    "data": "Data and scenarios",
-    "models": "Models",
-    "core": "Metrics, records and execution",
-    "accel": "Speed on a CPU",
-    "flower": "Flower",
+    "The front doors": "value_round value_samples value_table value_learner value_clients",
+    "Their results": "Values Attribution ClientValues payouts payouts_in_cents",
+    "DuoShapley": "duo_shapley solo leave_one_out moving_average",
+    "Ripple Shapley": "ripple_shapley ripple Ripple RippleState SampleValues",
+    "The papers' baselines": """exact_shapley tmr_shapley tmc_shapley gtg_shapley
+        permutation_shapley fedsv complementary_shapley SummedUpdates random_values""",
+    "More methods for a round": """auto_shapley surrogate_shapley sampled_shapley path_values
+        first_order_values fitted_weights banzhaf beta_shapley values_by_class class_alignment
+        Screen""",
+    "More methods for samples": "label_scores LabelScores exact_influence ClientPart",
+    "Whole-run values": "whole_run_shapley retraining_shapley WholeRunStudy TrainingError",
+    "Gradients, Lanczos and the chain": """per_sample_gradients hvp top_eigenpairs Subspace
+        ripple_chain""",
+    "Games": """RoundGame round_game stack_updates OutputGame host_game Game surrogate_game
+        Estimate""",
+    "Training": """fedavg FedAvg State Round simulate Run Report valued_by Valuation Ledger
+        Checkpoint""",
+    "Policies": "Policy policies",
+    "Data and scenarios": """Clients load_dataset Dataset dirichlet_partition shard_partition
+        flip_labels noisy_updates scenarios""",
+    "Models": "Model from_linen from_nnx models",
+    "Metrics and losses": """accuracy balanced_accuracy macro_f1 auroc negative_loss r_squared
+        negative_squared_error cross_entropy squared_error""",
+    "Execution and errors": "Execution for_cpu InputError ValuationWarning",
+    "Flower": "flower",
 }
 
 
-def public() -> Iterator[tuple[str, Any]]:
-    """Each public function and class, under the name by which it is reached."""
-    for name in fv.__all__:
-        item = getattr(fv, name)
-        if not isinstance(item, ModuleType):
-            yield f"fv.{name}", item
-            continue
-        for inner, member in vars(item).items():
-            own = (
-                inner in getattr(item, "__all__", [inner])
-                and getattr(member, "__module__", "") == item.__name__
-            )
-            if own and not inner.startswith("_") and callable(member):
-                yield f"fv.{name}.{inner}", member
-    yield from ((f"fedjax_value.flower.{name}", getattr(flower, name)) for name in flower.__all__)
+def public(name: str) -> Iterator[tuple[str, Any]]:
+    """A function or class, or a module's, under the name by which it is reached."""
+    path = "fedjax_value.flower" if name == "flower" else f"fv.{name}"
+    item = flower if name == "flower" else getattr(fv, name)
+    if not isinstance(item, ModuleType):
+        yield path, item
+        return
+    defined = [n for n, m in vars(item).items() if getattr(m, "__module__", "") == item.__name__]
+    for inner in getattr(item, "__all__", defined):
+        if not inner.startswith("_") and callable(member := getattr(item, inner)):
+            yield f"{path}.{inner}", member
 
 
 def call(name: str, node: ast.FunctionDef) -> str:
@@ -72,7 +83,7 @@ def constructor(name: str, item: type) -> str:
         return ""
     words = []
     for field in inspect.signature(item).parameters.values():
-        if item.__module__.endswith(".models") and field.name in ("parent", "name"):
+        if issubclass(item, linen.Module) and field.name in ("parent", "name"):
             continue  # Flax adds these to every module.
         if field.kind is field.KEYWORD_ONLY and "*" not in words:
             words.append("*")
@@ -115,12 +126,16 @@ def entry(name: str, item: Any) -> str:
 
 def page() -> str:
     """The whole reference."""
-    parts = ["# API reference\n\nMade from the docstrings by `tools/make_api_page.py`.\n"]
-    for package, title in SECTIONS.items():
+    if missing := set(fv.__all__) - set(" ".join(SECTIONS.values()).split()):
+        raise SystemExit(f"give these a place in SECTIONS: {', '.join(sorted(missing))}")
+    anchors = {title: title.lower().translate(str.maketrans(" ", "-", ",'")) for title in SECTIONS}
+    parts = [
+        "# API reference\n\nMade from the docstrings by `tools/make_api_page.py`.\n",
+        "".join(f"- [{title}](#{anchor})\n" for title, anchor in anchors.items()),
+    ]
+    for title, names in SECTIONS.items():
         parts.append(f"## {title}\n")
-        parts += [
-            entry(n, item) for n, item in public() if item.__module__.split(".")[1] == package
-        ]
+        parts += [entry(*found) for name in names.split() for found in public(name)]
     return "\n".join(parts).replace("=AUTO", "=Execution()")
 
 
