@@ -125,8 +125,7 @@ def test_the_names_in_the_docs_exist():
 def test_the_docs_list_every_part_of_the_package():
     first_cells = re.findall(r"(?m)^\| (.*?) \|", PAGES["docs/development.md"])
     listed = set(re.findall(r"`(\w+)(?:/|\.py)`", " ".join(first_cells)))
-    parts = {module.name for module in pkgutil.iter_modules(fv.__path__)}
-    assert listed == parts - {"__main__"}
+    assert listed == {module.name for module in pkgutil.iter_modules(fv.__path__)}
 
 
 def test_importing_loads_only_the_numeric_stack_and_changes_no_setting():
