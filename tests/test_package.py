@@ -34,10 +34,10 @@ def shows(shown, printed):
     numbers, pattern = re.findall(DECIMAL, shown), ""
     for piece in filter(None, re.split(rf"(…|{DECIMAL}|\s+)", shown)):
         if piece in numbers:
-            pattern += r"\s*(-?\d[\d,]*(?:\.\d*)?)\s*"
+            pattern += r"\s*+(-?\d[\d,]*(?:\.\d*)?)\s*+"
         else:
-            pattern += ".*" if piece == "…" else r"\s*" if piece.isspace() else re.escape(piece)
-    match = re.fullmatch(rf"\s*{pattern}", printed, re.DOTALL)
+            pattern += ".*" if piece == "…" else r"\s*+" if piece.isspace() else re.escape(piece)
+    match = re.fullmatch(rf"\s*+{pattern}", printed, re.DOTALL)
     return match is not None and all(map(is_near, numbers, match.groups()))
 
 
