@@ -1,7 +1,6 @@
 """Ripple Shapley's case study: clients come and go, and are paid in each round. See `--help`."""
 
 import dataclasses
-import types
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +109,15 @@ def main(given: Pricing) -> None:
         track=tracked,
     )
     first = method.init(fed.init(f.params, f.key), clients, cohort_size=len(clients))
-    ripple = types.SimpleNamespace(kept=first)
+    latest = {}
+
+    def follow(state: fv.RippleState, round: fv.Round, key: Any) -> tuple[fv.RippleState, None]:
+        state = method.step(state, clients, round, fed.aggregate(state.server, round))
+        latest["prices"] = np.asarray(state.prices)
+        return state, None
+
+    # The folder compares the options, which are all its settings.
+    value = fv.Valuation(lambda *_: first, follow, lambda state: state, follows=True, settings={})
     policy = fv.Policy(select=lambda _, number, key: present[int(number)])
 
     with folder.resumable("pricing", options, dataset, page=False) as (out, _, checkpoint):
@@ -120,8 +127,7 @@ def main(given: Pricing) -> None:
         ):
 
             def price(report: fv.Report) -> dict[str, Any]:
-                ripple.kept = method.step(ripple.kept, clients, report.round, report.state)
-                number, (now, later) = int(report.round.index), np.asarray(ripple.kept.prices).T
+                number, (now, later) = int(report.round.index), latest["prices"].T
                 advance(f"test accuracy {f.test_accuracy(report.state.params):.3f}")
                 return {
                     "round": number,
@@ -133,11 +139,10 @@ def main(given: Pricing) -> None:
                     "payout": np.asarray(fv.payouts(now + later, options.budget)),
                 }
 
-            saving = checkpoint.including(ripple)
-            hooks = {"policy": policy, "on_round": price, "checkpoint": saving}
+            hooks = {"policy": policy, "value": value, "on_round": price, "checkpoint": checkpoint}
             run = fv.simulate(fed, f.params, clients, f.key, rounds=options.rounds, **hooks)
         prices = pd.concat([pd.DataFrame(entry.notes) for entry in run.history])
-        terms = jax.device_get(method.finalize(ripple.kept, clients).trajectories)
+        terms = jax.device_get(method.finalize(run.result, clients).trajectories)
         rows = [
             (f.rows[row], int(corrupted[row]), depth, value)
             for row, values in zip(tracked, terms, strict=True)

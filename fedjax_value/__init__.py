@@ -1,8 +1,23 @@
 """Who helped, and by how much: client and sample values for federated learning, in JAX."""
 
-from fedjax_value.core import collector as _collector
+import contextlib
+import gc
+from collections.abc import Iterator
 
-with _collector.paused():
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make many lasting objects, and collecting among them adds a tenth to their time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+with _collector_paused():
     from fedjax_value import models, policies
     from fedjax_value.accel.rewrite import for_cpu
     from fedjax_value.api import (

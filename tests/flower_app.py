@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 client = ClientApp()
 server = ServerApp()
-SIZES = {"honest": 60, "noisy": 30, "failing": 45}
+SIZES = {"honest": 60, "noisy": 30}
 
 
 def samples(count, seed):
@@ -31,7 +31,7 @@ def local_model(role, w):
 def train(message, context):
     role = context.node_config["role"]
     Path(context.run_config["out"], role).write_text(str(context.node_id))
-    if role == "failing" and message.content["config"]["server-round"] > 1:
+    if role == "noisy" and message.content["config"]["server-round"] > 1:
         raise MemoryError("the node fails midway")
     w = local_model(role, message.content["arrays"]["w"].numpy())
     sizes = MetricRecord({"num-examples": SIZES[role]})
@@ -48,7 +48,7 @@ def main(grid, context):
     import fedjax_value as fv  # The nodes need no JAX.
     from fedjax_value.flower import ValuedStrategy, value_nodes
 
-    inner = FedAvg(fraction_evaluate=0, min_train_nodes=3, min_available_nodes=3)
+    inner = FedAvg(fraction_evaluate=0)
     options = {"method": "exact", "metric": fv.negative_loss}
     start = ArrayRecord({"w": Array(np.zeros((3, 3), "f4"))})
     strategy = ValuedStrategy(inner, apply, samples(90, 0), **options)
@@ -56,7 +56,7 @@ def main(grid, context):
     Path(context.run_config["out"], "totals.json").write_text(json.dumps(strategy.totals))
 
     roles = {int(Path(context.run_config["out"], role).read_text()): role for role in SIZES}
-    sizes = {node: SIZES[role] for node, role in roles.items() if role != "failing"}
+    sizes = {node: SIZES[role] for node, role in roles.items()}
     problem = start, apply, samples(90, 0), 1, 2, fv.negative_loss
     worth = value_nodes(inner, grid, *problem, sizes=sizes).table()["value"].rename(roles)
     Path(context.run_config["out"], "worth.json").write_text(worth.to_json())

@@ -17,6 +17,7 @@ A, B, NOISY, FAILING = NODES = [2**64 - 1, 2**63 + 5, 2**40, 7]
 SIZES = dict(zip(NODES, [10, 30, 20, 15], strict=True))
 STEPS = {node: {"w": 0.3 * np.eye(4, 3, dtype="f4"), "b": np.zeros(3, "f4")} for node in NODES}
 STEPS[NOISY] = {name: 5 * leaf for name, leaf in model(5).items()}
+MOMENTUM = functools.partial(strategies.FedAvgM, server_learning_rate=0.7, server_momentum=0.9)
 
 
 @pytest.fixture(autouse=True)
@@ -158,14 +159,13 @@ def test_a_counter_that_flower_has_averaged_to_a_float_is_no_part_of_the_updates
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("host", [False, True])
 @pytest.mark.parametrize(
-    "inner",
+    "inner, host",
     [
-        strategies.FedAdam,
-        strategies.FedYogi,
-        strategies.FedAdagrad,
-        functools.partial(strategies.FedAvgM, server_learning_rate=0.7, server_momentum=0.9),
+        (strategies.FedAdam, False),
+        (strategies.FedYogi, True),
+        (strategies.FedAdagrad, False),
+        (MOMENTUM, True),
     ],
 )
 def test_under_a_server_optimiser_the_totals_sum_to_the_real_gain(inner, host):
@@ -398,3 +398,13 @@ def test_the_cost_is_what_the_sampled_nodes_trained():
     samples = [sum(sizes[node] for node in asked) for asked in nodes.asked]
     close(found.about.trainings, sum(samples) / sum(samples[:2]))  # Everybody's run comes first.
     assert worth(Wrapped()).about.trainings == 4
+
+
+def test_arrays_that_a_real_grid_has_sent_can_start_a_whole_run():
+    (used := strategies.FedAdam(fraction_evaluate=0)).start(Wrapped(), start := record(model()), 1)
+    used.best = start
+    for array in start.values():
+        assert array.children  # As sending does, this caches views of its bytes.
+    with warnings.catch_warnings(action="ignore", category=fv.ValuationWarning):
+        found = value_nodes(used, Wrapped(), start, linear, VALIDATION, 2, 4, fv.negative_loss)
+    close(found.values, worth(Wrapped(), strategies.FedAdam()).values)

@@ -1,4 +1,4 @@
-"""A real Flower deployment on loopback: one SuperLink, three SuperNodes and `flwr run`."""
+"""A real Flower deployment on loopback: one SuperLink, two SuperNodes and `flwr run`."""
 
 import contextlib
 import itertools
@@ -64,11 +64,11 @@ def by_hand(*cohorts):
     return totals
 
 
-def test_a_noisy_node_ranks_last_and_one_that_fails_keeps_its_total(tmp_path):
+def test_a_noisy_node_ranks_last_and_keeps_its_total_when_it_fails(tmp_path):
     (app := tmp_path / "app").mkdir()
     shutil.copy(flower_app.__file__, app)
     (app / "pyproject.toml").write_text(PROJECT % json.dumps(str(tmp_path)))
-    link, *ports = free_ports(4)
+    link, *ports = free_ports(3)
     connection = f'[superlink.here]\naddress = "127.0.0.1:{link}"\ninsecure = true\n'
     (tmp_path / "config.toml").write_text('[superlink]\ndefault = "here"\n' + connection)
     env = os.environ | {
@@ -96,8 +96,8 @@ def test_a_noisy_node_ranks_last_and_one_that_fails_keeps_its_total(tmp_path):
 
     totals = json.loads((tmp_path / "totals.json").read_text())
     found = {role: totals[(tmp_path / role).read_text()] for role in SIZES}
-    assert found == pytest.approx(by_hand([*SIZES], ["honest", "noisy"]), abs=1e-4)
+    assert found == pytest.approx(by_hand([*SIZES], ["honest"]), abs=1e-4)
     assert min(found, key=found.get) == "noisy"
     # A whole run of one round has that round's values.
-    worth = json.loads((tmp_path / "worth.json").read_text()) | {"failing": 0}
-    assert worth == pytest.approx(by_hand(["honest", "noisy"]), abs=1e-4)
+    worth = json.loads((tmp_path / "worth.json").read_text())
+    assert worth == pytest.approx(by_hand([*SIZES]), abs=1e-4)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 SELECTION = [
+    "optimised.py",
     "accel/test_first_layer.py::test_a_frozen_first_layer_is_run_once",
-    "accel/test_rewrite.py::test_a_cnn_s_round_is_the_same_in_both_modes",
     "clients/test_exact.py::test_a_round_against_every_order_of_arrival",
     "clients/test_surrogate.py::test_twins_and_a_tiny_client",
     "samples/test_influence.py::test_against_real_retraining_with_a_nudged_weight",

@@ -11,9 +11,6 @@ import fedjax_value as fv
 from fedjax_value import policies
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
 
-pytestmark = pytest.mark.slow
-
-
 FED = fv.fedavg(linear, learning_rate=0.1, local_epochs=1)
 SIZES = np.array([5, 9, 6, 4, 8, 7, 3, 10])
 CLIENTS = federation(SIZES)
@@ -109,6 +106,7 @@ def frequencies(policy, state, draws=4000):
     return np.mean(jax.vmap(policy.select, (None, None, 0))(state, 0, keys), 0)
 
 
+@pytest.mark.slow
 def test_s_fedavg_draws_from_the_softmax():
     policy = policies.s_fedavg(participation=1 / 8)
     state = dataclasses.replace(policy.init(range(8)), average=jnp.asarray(3 * VALUES))
@@ -138,6 +136,7 @@ def test_adaptive_weights_divide_by_the_chance_that_the_client_was_drawn_with(na
         check_step(report, scores / scores.sum() / chances)
 
 
+@pytest.mark.slow
 def test_importance_sampling_is_capped_at_certainty():
     policy, scores = policies.afedsv_plus(participation=0.5), 2.0 ** -np.arange(8)
     state = policy.init(range(8))
@@ -147,9 +146,10 @@ def test_importance_sampling_is_capped_at_certainty():
     np.testing.assert_allclose(found, capped(scores, 4), atol=4 * 0.5 / 4000**0.5)
 
 
+@pytest.mark.slow
 def test_fedprox_pulls_each_step_towards_the_global_model():
     x, y, start = CLIENTS.x[:5], CLIENTS.y[:5], model()
-    gradient, local = jax.grad(lambda p: fv.cross_entropy(linear(p, x), y).mean()), start
+    gradient, local = jax.jit(jax.grad(lambda p: -fv.negative_loss(linear(p, x), y))), start
     for _ in range(3):
         pull = {k: g + 2 * (local[k] - start[k]) for k, g in gradient(local).items()}
         local = {k: local[k] - 0.1 * pull[k] for k in local}
@@ -159,7 +159,8 @@ def test_fedprox_pulls_each_step_towards_the_global_model():
         fv.ripple(fed.with_proximal(2), VALIDATION)
 
 
-@pytest.mark.parametrize("name", [*DRIVEN, "fitted"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["duo", "ripple", "s-fedavg-mixed", "fedsv", "afedsv+", "fitted"])
 @pytest.mark.filterwarnings("ignore:round . *. client 4")
 def test_a_policy_runs_in_a_jitted_loop_of_ones_own_and_gives_a_broken_client_nothing(name):
     policy = DRIVEN.get(name) or policies.fitted(linear, VALIDATION)
@@ -178,6 +179,12 @@ def test_a_policy_runs_in_a_jitted_loop_of_ones_own_and_gives_a_broken_client_no
     (state, _), _ = jax.lax.scan(step, (FED.init(model(), KEY), policy.init(CLIENTS)), length=3)
     assert np.isfinite(state.params["b"]).all()
     close(state.params, reports(policy, value, 3, corrupt=corrupt)[-1].state.params, 1e-4)
+
+
+def test_fitted_and_fedprox_need_no_values():
+    (report,) = reports(policies.fitted(linear, VALIDATION))
+    check_step(report, report.weights / report.weights.sum())
+    assert policies.fedprox(mu=2).proximal == 2 and not policies.fedprox().needs_values
 
 
 def test_a_policy_that_needs_values_says_so():

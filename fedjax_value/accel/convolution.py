@@ -1,14 +1,5 @@
 """Forms of convolution and max pooling that XLA runs well on a CPU, in a loop and under `grad`.
 
-On small feature maps the transforms are small dense matrices, and each frequency needs one
-(batch × inputs) by (inputs × outputs) product. DuoShapley's second convolution, 5×5 on 12×12,
-takes a quarter of the direct form's arithmetic in this way, at the same float32 accuracy.
-
-The first axis uses the frequencies (k + ½)/H. Those pair off exactly under conjugation, so H real
-numbers become H/2 complex ones with no special case. They wrap around with a change of sign, but
-an unpadded convolution keeps no output that wraps. A complex product takes three real ones, whose
-sums are folded into the neighbouring matrices.
-
 Patches and spectra are built from slices and products alone, so JAX differentiates them in every
 mode. In them, arrays are laid out as (*space, batch, channels), which keeps long rows contiguous.
 """
@@ -17,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +26,116 @@ _COLOURS = 3
 _LARGEST_WINDOW = 16
 
 
-def fourier_pays(
+class Forms(NamedTuple):
+    """Which of them are allowed."""
+
+    patches: bool
+    fourier: bool
+    pooling: bool
+    rows: bool
+
+
+def convolution_form(x: Any, kernel: Any, params: dict[str, Any], forms: Forms) -> Callable | None:
+    """The fastest of the allowed forms for these shapes, or None to keep the native one."""
+    if params["batch_group_count"] != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
+        return None
+    if 0 in x.shape + kernel.shape or x.dtype != kernel.dtype:
+        return None
+    x_order, kernel_order, _ = params["dimension_numbers"]
+    batch, _, *space = (x.shape[axis] for axis in x_order)
+    outputs, inputs, *window = (kernel.shape[axis] for axis in kernel_order)
+    padded = zip(space, params["lhs_dilation"], params["padding"], strict=True)
+    space = [(size - 1) * spread + 1 + low + high for size, spread, (low, high) in padded]
+    spans = zip(space, window, params["rhs_dilation"], strict=True)
+    if any(size < (taps - 1) * gap + 1 for size, taps, gap in spans):
+        return None
+    gaps = {*params["window_strides"], *params["rhs_dilation"], params["feature_group_count"]}
+    fourier = forms.fourier and gaps == {1} and x.dtype == jnp.float32
+    if fourier and _fourier_pays(space, window, batch, inputs, outputs):
+        return by_spectrum
+    dense = {*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"]} == {1}
+    if forms.rows and dense and inputs == _COLOURS and len(window) == 2:
+        return by_rows
+    longest = _LONGEST if inputs * outputs >= _MANY_CHANNELS else _LONGEST_THIN
+    return by_patches if forms.patches and max(window, default=0) <= longest else None
+
+
+def by_patches(x: Array, kernel: Array, **params: Any) -> Array:
+    """Gather every window into a row, and multiply by the kernel."""
+    x, kernel = _arranged(x, kernel, params)
+    groups = params["feature_group_count"]
+    x = x.reshape(*x.shape[:-1], groups, -1)
+    # Gathering the last axis first leaves a row in the kernel's order, and copies the least.
+    for axis in reversed(range(kernel.ndim - 2)):
+        taps, gap = kernel.shape[axis], params["rhs_dilation"][axis]
+        span, stride = x.shape[axis] - (taps - 1) * gap, params["window_strides"][axis]
+        x = jnp.concatenate(
+            [jax.lax.slice_in_dim(x, i * gap, i * gap + span, stride, axis) for i in range(taps)],
+            axis=-1,
+        )
+    places, width = x.shape[:-2], x.shape[-1]
+    if groups == 1:
+        y = x.reshape(-1, width) @ kernel.reshape(width, -1)
+    else:
+        x, kernel = x.reshape(-1, groups, width), kernel.reshape(width, groups, -1)
+        y = jnp.einsum("ngk,kgo->ngo", x, kernel)
+    return _restored(y.reshape(*places, -1), params)
+
+
+def by_rows(x: Array, kernel: Array, **params: Any) -> Array:
+    """The native form, on one channel that holds each row's colours side by side.
+
+    XLA's kernel can be several times slower on three channels than on one or four.
+    """
+    x_order, kernel_order, out_order = params["dimension_numbers"]
+    x = x.transpose(x_order[0], *x_order[2:], x_order[1])
+    kernel = kernel.transpose(*kernel_order[2:], kernel_order[1], kernel_order[0])
+    (down, across), (above, beside) = params["window_strides"], params["padding"]
+    y = jax.lax.conv_general_dilated(
+        x.reshape(*x.shape[:2], -1, 1),
+        kernel.reshape(len(kernel), -1, 1, kernel.shape[-1]),
+        (down, across * _COLOURS),
+        (above, (beside[0] * _COLOURS, beside[1] * _COLOURS)),
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=params["precision"],
+        preferred_element_type=params["preferred_element_type"],
+    )
+    return y.transpose(np.argsort([out_order[0], *out_order[2:], out_order[1]]).tolist())
+
+
+def by_spectrum(x: Array, kernel: Array, **params: Any) -> Array:
+    """Multiply in the Fourier domain, where a large window costs no more than a small one.
+
+    On small feature maps the transforms are small dense matrices, and each frequency needs one
+    (batch × inputs) by (inputs × outputs) product. DuoShapley's second convolution, 5×5 on 12×12,
+    takes a quarter of the direct form's arithmetic in this way, at the same float32 accuracy.
+    """
+    return _restored(correlate(*_arranged(x, kernel, params)), params)
+
+
+def _arranged(
+    x: Array, kernel: Array, params: dict[str, Any]
+) -> tuple[Float[Array, "*space batch inputs"], Float[Array, "*window inputs outputs"]]:
+    x_order, kernel_order, _ = params["dimension_numbers"]
+    x = x.transpose(_space_first(x_order))
+    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(low, high, spread - 1) for (low, high), spread in edges]
+    if any(map(any, padding)):
+        x = jax.lax.pad(x, jnp.zeros((), x.dtype), [*padding, (0, 0, 0), (0, 0, 0)])
+    x_type = params["preferred_element_type"] or x.dtype
+    kernel = kernel.transpose(*kernel_order[2:], kernel_order[1], kernel_order[0])
+    return x.astype(x_type), kernel.astype(x_type)
+
+
+def _restored(y: Float[Array, "*space batch outputs"], params: dict[str, Any]) -> Array:
+    return y.transpose(np.argsort(_space_first(params["dimension_numbers"].out_spec)).tolist())
+
+
+def _space_first(order: Sequence[int]) -> tuple[int, ...]:
+    return *order[2:], *order[:2]
+
+
+def _fourier_pays(
     space: Sequence[int], window: Sequence[int], batch: int, inputs: int, outputs: int
 ) -> bool:
     """Whether `correlate` beats the direct form on these shapes."""
@@ -102,7 +202,13 @@ def _each(matrix: np.ndarray, stack: Array) -> Array:
 
 @functools.cache
 def _matrices(height: int, width: int, rows: int, columns: int) -> list[Any]:
-    """The transforms of the input (two), the kernel, and the output (two), as real matrices."""
+    """The transforms of the input (two), the kernel, and the output (two), as real matrices.
+
+    The first axis uses the frequencies (k + ½)/H. Those pair off exactly under conjugation, so H
+    real numbers become H/2 complex ones with no special case. They wrap around with a change of
+    sign, but an unpadded convolution keeps no output that wraps. A complex product takes three real
+    ones, whose sums are folded into the neighbouring matrices.
+    """
     half = (height + 1) // 2
     first = np.exp(2j * np.pi * np.outer(np.arange(half) + 0.5, np.arange(height)) / (2 * half))
     second = np.exp(2j * np.pi * np.outer(np.arange(width), np.arange(width)) / width)
@@ -124,111 +230,6 @@ def _matrices(height: int, width: int, rows: int, columns: int) -> list[Any]:
     back_across = np.vstack([back.real, back.imag])
     back_up = down[:, : height - rows + 1].T / half
     return [m.astype(np.float32) for m in (down, across, of_kernel, back_across, back_up)]
-
-
-def convolution_form(
-    x: Any, kernel: Any, params: dict[str, Any], *, patches: bool, fourier: bool, rows: bool = False
-) -> Callable | None:
-    """The fastest of the allowed forms for these shapes, or None to keep the native one."""
-    if params["batch_group_count"] != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
-        return None
-    if 0 in x.shape + kernel.shape or x.dtype != kernel.dtype:
-        return None
-    x_order, kernel_order, _ = params["dimension_numbers"]
-    batch, _, *space = (x.shape[axis] for axis in x_order)
-    outputs, inputs, *window = (kernel.shape[axis] for axis in kernel_order)
-    space = [
-        (size - 1) * spread + 1 + low + high
-        for size, spread, (low, high) in zip(
-            space, params["lhs_dilation"], params["padding"], strict=True
-        )
-    ]
-    if any(
-        s < (w - 1) * d + 1 for s, w, d in zip(space, window, params["rhs_dilation"], strict=True)
-    ):
-        return None
-    gaps = {*params["window_strides"], *params["rhs_dilation"], params["feature_group_count"]}
-    fourier = fourier and gaps == {1} and x.dtype == jnp.float32
-    if fourier and fourier_pays(space, window, batch, inputs, outputs):
-        return by_spectrum
-    dense = {*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"]} == {1}
-    if rows and dense and inputs == _COLOURS and len(window) == 2:
-        return by_rows
-    longest = _LONGEST if inputs * outputs >= _MANY_CHANNELS else _LONGEST_THIN
-    return by_patches if patches and max(window, default=0) <= longest else None
-
-
-def by_patches(x: Array, kernel: Array, **params: Any) -> Array:
-    """Gather every window into a row, and multiply by the kernel."""
-    x, kernel = _arranged(x, kernel, params)
-    groups = params["feature_group_count"]
-    x = x.reshape(*x.shape[:-1], groups, -1)
-    # Gathering the last axis first leaves a row in the kernel's order, and copies the least.
-    for axis in reversed(range(kernel.ndim - 2)):
-        taps, gap = kernel.shape[axis], params["rhs_dilation"][axis]
-        span, stride = x.shape[axis] - (taps - 1) * gap, params["window_strides"][axis]
-        x = jnp.concatenate(
-            [jax.lax.slice_in_dim(x, i * gap, i * gap + span, stride, axis) for i in range(taps)],
-            axis=-1,
-        )
-    places, width = x.shape[:-2], x.shape[-1]
-    if groups == 1:
-        y = x.reshape(-1, width) @ kernel.reshape(width, -1)
-    else:
-        y = jnp.einsum(
-            "ngk,kgo->ngo", x.reshape(-1, groups, width), kernel.reshape(width, groups, -1)
-        )
-    return _restored(y.reshape(*places, -1), params)
-
-
-def by_rows(x: Array, kernel: Array, **params: Any) -> Array:
-    """The native form, on one channel that holds each row's colours side by side.
-
-    XLA's kernel can be several times slower on three channels than on one or four.
-    """
-    x_order, kernel_order, out_order = params["dimension_numbers"]
-    x = x.transpose(x_order[0], *x_order[2:], x_order[1])
-    kernel = kernel.transpose(*kernel_order[2:], kernel_order[1], kernel_order[0])
-    (down, across), (above, beside) = params["window_strides"], params["padding"]
-    y = jax.lax.conv_general_dilated(
-        x.reshape(*x.shape[:2], -1, 1),
-        kernel.reshape(len(kernel), -1, 1, kernel.shape[-1]),
-        (down, across * _COLOURS),
-        (above, (beside[0] * _COLOURS, beside[1] * _COLOURS)),
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=params["precision"],
-        preferred_element_type=params["preferred_element_type"],
-    )
-    return y.transpose(np.argsort([out_order[0], *out_order[2:], out_order[1]]).tolist())
-
-
-def by_spectrum(x: Array, kernel: Array, **params: Any) -> Array:
-    """Multiply in the Fourier domain, where a large window costs no more than a small one."""
-    return _restored(correlate(*_arranged(x, kernel, params)), params)
-
-
-def _arranged(
-    x: Array, kernel: Array, params: dict[str, Any]
-) -> tuple[Float[Array, "*space batch inputs"], Float[Array, "*window inputs outputs"]]:
-    x_order, kernel_order, _ = params["dimension_numbers"]
-    x = x.transpose(_space_first(x_order))
-    padding = [
-        (low, high, spread - 1)
-        for (low, high), spread in zip(params["padding"], params["lhs_dilation"], strict=True)
-    ]
-    if any(map(any, padding)):
-        x = jax.lax.pad(x, jnp.zeros((), x.dtype), [*padding, (0, 0, 0), (0, 0, 0)])
-    x_type = params["preferred_element_type"] or x.dtype
-    kernel = kernel.transpose(*kernel_order[2:], kernel_order[1], kernel_order[0])
-    return x.astype(x_type), kernel.astype(x_type)
-
-
-def _restored(y: Float[Array, "*space batch outputs"], params: dict[str, Any]) -> Array:
-    return y.transpose(np.argsort(_space_first(params["dimension_numbers"].out_spec)).tolist())
-
-
-def _space_first(order: Sequence[int]) -> tuple[int, ...]:
-    return *order[2:], *order[:2]
 
 
 def pooling_form(x: Any, params: dict[str, Any]) -> Callable | None:

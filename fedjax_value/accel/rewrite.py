@@ -5,13 +5,19 @@ slower. Users' own models meet that too, so the cure works on the traced program
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
-from fedjax_value.accel import attempt, convolution
+from fedjax_value.accel import attempt
+from fedjax_value.accel.convolution import Forms, convolution_form, pooling_form
+
+try:
+    from jax.extend.core import jaxprs_in_params
+except ImportError:  # Before JAX 0.10.
+    from jax.core import jaxprs_in_params  # pyright: ignore
 
 
 def for_cpu(
@@ -34,7 +40,7 @@ def for_cpu(
         patches, fourier, pooling: The switches that `fv.Execution` describes.
     """
     rows = patches and not differentiated
-    forms = _Forms(patches and differentiated, fourier, pooling and differentiated, rows)
+    forms = Forms(patches and differentiated, fourier, pooling and differentiated, rows)
 
     def rewritten(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
@@ -49,25 +55,15 @@ def for_cpu(
     return either if any(forms) else fn
 
 
-def convolves(program: Any) -> bool:
-    """Whether a traced program, or a parameter of one of its equations, holds a convolution."""
-    if isinstance(program, Jaxpr | ClosedJaxpr):
-        return any(
-            equation.primitive is jax.lax.conv_general_dilated_p
-            or any(map(convolves, equation.params.values()))
-            for equation in program.eqns
-        )
-    return False
+def primitives(program: Jaxpr) -> Iterator[str]:
+    """The names of a traced program's operations in their order, with those of its subprograms."""
+    for equation in program.eqns:
+        yield equation.primitive.name
+        for inner in jaxprs_in_params(equation.params):
+            yield from primitives(inner)
 
 
-class _Forms(NamedTuple):
-    patches: bool
-    fourier: bool
-    pooling: bool
-    rows: bool
-
-
-def _rewrite(value: Any, forms: _Forms) -> Any:
+def _rewrite(value: Any, forms: Forms) -> Any:
     """Rewrite the programs in an equation's parameter. If none changes, return `value` itself."""
     if isinstance(value, Jaxpr):
         equations = [_rewrite_equation(equation, forms) for equation in value.eqns]
@@ -81,14 +77,13 @@ def _rewrite(value: Any, forms: _Forms) -> Any:
     return value
 
 
-def _rewrite_equation(equation: JaxprEqn, forms: _Forms) -> JaxprEqn:
+def _rewrite_equation(equation: JaxprEqn, forms: Forms) -> JaxprEqn:
     operands: list[Any] = [var.aval for var in equation.invars]
     form = None
     if equation.primitive is jax.lax.conv_general_dilated_p:
-        allowed = {"patches": forms.patches, "fourier": forms.fourier, "rows": forms.rows}
-        form = convolution.convolution_form(operands[0], operands[1], equation.params, **allowed)
+        form = convolution_form(operands[0], operands[1], equation.params, forms)
     elif equation.primitive is jax.lax.reduce_window_max_p and forms.pooling:
-        form = convolution.pooling_form(operands[0], equation.params)
+        form = pooling_form(operands[0], equation.params)
     if form is not None:
         # Under `jit` the new form is a single equation, which can take the old one's variables.
         call = jax.jit(functools.partial(form, **equation.params))

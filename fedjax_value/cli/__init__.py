@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fedjax_value.core import collector
+from fedjax_value import _collector_paused
 from fedjax_value.core.checks import InputError
 from fedjax_value.training import stopping
 
-with collector.paused():
+with _collector_paused():
     import tyro
 
     from fedjax_value.cli import console, duo, report, ripple, samples, score, value

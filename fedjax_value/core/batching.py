@@ -16,15 +16,16 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from fedjax_value.accel.rewrite import jaxprs_in_params
 from fedjax_value.core import trees
 from fedjax_value.core.execution import AUTO, Execution, local, mesh_of, replicated
 from fedjax_value.core.lanes import Loop, packed
 from fedjax_value.core.trees import PyTree
 
 try:
-    from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
+    from jax.extend.core import get_opaque_trace_state
 except ImportError:  # Before JAX 0.10.
-    from jax.core import get_opaque_trace_state, jaxprs_in_params  # pyright: ignore
+    from jax.core import get_opaque_trace_state  # pyright: ignore
 
 # A chunk may take this part of the memory budget. The rest is for data and stacks of updates.
 _CHUNK_SHARE = 1 / 8
@@ -63,149 +64,23 @@ def batched_map(
     if count > 1 and len(chosen) > 1 and not jax.sharding.get_abstract_mesh().manual_axes:
         mesh, arguments = mesh_of(chosen), (*functions, xs, cost)
         if eager:
-            return local(_sharded(*replicated(arguments, mesh), execution, mesh))
-        return _sharded(*arguments, execution, mesh)
+            return local(_map_on_mesh(*replicated(arguments, mesh), execution, mesh))
+        return _map_on_mesh(*arguments, execution, mesh)
     workers = min(execution.num_workers, count)
     if workers < 2 or not eager or jax.config.values["jax_disable_jit"]:
-        return _map(*functions, xs, cost, execution)
+        return _map(*functions, xs, cost, execution, in_order=False)
 
     # XLA runs a program's loops one after another, and spreads only large operations over the
     # cores. Programs that are called from different threads do run side by side.
-    hands, places = _deal(np.ones(count) if cost is None else np.asarray(cost), workers, np)
+    shards, places = _split(np.ones(count) if cost is None else np.asarray(cost), workers, np)
     # Compiled here, because JAX's settings are local to the calling thread.
-    program = _play.lower(*functions, xs, *hands[0], execution).compile()
+    program = _map_shard.lower(*functions, xs, *shards[0], execution).compile()
 
-    def play(hand: Any) -> PyTree:
-        return jax.block_until_ready(program(*functions, xs, *hand))
+    def run(shard: Any) -> PyTree:
+        return jax.block_until_ready(program(*functions, xs, *shard))
 
-    others = _threads().map(play, hands[1:])
-    return _gather([play(hands[0]), *others], places)
-
-
-def _eager() -> bool:
-    """Whether no `jit`, `vmap` or `grad` is tracing. Arguments alone would not show a closure's."""
-    now = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return now == get_opaque_trace_state()
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _sharded(
-    fn: Callable,
-    prepare: Callable,
-    xs: PyTree,
-    cost: Array | None,
-    execution: Execution,
-    mesh: Mesh,
-) -> PyTree:
-    """Each device maps its own hand of the items, and all receive every result."""
-    alone = dataclasses.replace(execution, mesh=None, workers=1)
-
-    def play(fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None) -> PyTree:
-        hands, places = _deal(jnp.ones(trees.length(xs)) if cost is None else cost, mesh.size, jnp)
-        hand = trees.take(trees.stack(hands), jax.lax.axis_index(mesh.axis_names))
-        results = _play(fn, prepare, xs, *hand, alone)
-        return trees.take(jax.lax.all_gather(results, mesh.axis_names, tiled=True), places)
-
-    whole = PartitionSpec()
-    shared = jax.shard_map(play, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    return shared(fn, prepare, xs, cost)
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def _play(
-    fn: Callable, prepare: Callable, xs: PyTree, hand: Array, wanted: Array, execution: Execution
-) -> PyTree:
-    return _map(fn, prepare, trees.take(xs, hand), wanted, execution, in_order=True)
-
-
-@functools.partial(jax.jit, static_argnames=("execution", "in_order"))
-def _map(
-    fn: Callable,
-    prepare: Callable,
-    xs: PyTree,
-    cost: Array | None,
-    execution: Execution,
-    in_order: bool = False,
-) -> PyTree:
-    """The map on one device and thread. `in_order` says that the dearest items come first."""
-    count = trees.length(xs)
-    one = jax.jit(lambda item: fn(item))  # Traced once, however often it is inspected below.
-    item = _member(jax.eval_shape(lambda chunk: prepare(chunk), _stacked(_member(xs), 1)))
-    result = jax.eval_shape(one, item)
-    if count == 0:
-        return _zeros(_stacked(result, 0))
-
-    def run(chunk: PyTree, wanted: Array) -> PyTree:
-        items = prepare(chunk)
-        if not execution.on_cpu:
-            results = jax.vmap(one)(items)
-            return results if cost is None else trees.keep_rows(wanted, results)
-        return jax.lax.map(
-            lambda pair: jax.lax.cond(pair[1], one, lambda _: _zeros(result), pair[0]),
-            (items, wanted),
-        )
-
-    wanted = jnp.ones(count, bool) if cost is None else cost > 0
-    if execution.on_cpu and cast(Partial, prepare).func is _same:  # No chunk would be held.
-        return run(xs, wanted)
-    most = execution.chunk or _chunk_size(one, item, execution, count, _largest(fn, prepare, xs))
-    if isinstance(fn, Loop) and not execution.on_cpu:
-        lanes = min(most, count if execution.chunk else round(fn.lanes_each * count))
-        return packed(fn, prepare(xs), wanted, max(lanes, 1))
-    size = _even(count, most)
-    if size == count:
-        return run(xs, wanted)
-    # Indices past the end fill the last chunk. They read the last item, and write nothing.
-    order = jnp.arange(count) if in_order or cost is None else _by_cost(cost, jnp)
-    order = jnp.pad(order, (0, -count % size), constant_values=count)
-
-    def fill(results: PyTree, index: Array) -> tuple[PyTree, None]:
-        source = jnp.minimum(index, count - 1)
-        live = wanted[source] & (index < count)
-        part = jax.lax.cond(
-            live.any(),
-            lambda: run(trees.take(xs, source), live),
-            lambda: _zeros(_stacked(result, size)),
-        )
-        return jax.tree.map(lambda r, p: r.at[index].set(p, mode="drop"), results, part), None
-
-    return jax.lax.scan(fill, _zeros(_stacked(result, count)), order.reshape(-1, size))[0]
-
-
-def _deal(cost: Any, workers: int, xp: Any) -> tuple[list[Any], Any]:
-    """Equally long hands of (positions, which are wanted), and each item's place among them all.
-
-    `xp` is NumPy or JAX's.
-    """
-    count = len(cost)
-    order = xp.pad(_by_cost(cost, xp), (0, -count % workers), constant_values=count)
-    # Dealing back and forth, from the dearest item down, evens out the hands' costs. The
-    # pattern is made in NumPy, since JAX 0.11 miscompiles this reversal in place on a CPU.
-    turns = np.arange(len(order)).reshape(-1, workers)
-    turns[1::2] = turns[1::2, ::-1]
-    order, wanted = order[turns.T], xp.append(cost > 0, False)
-    hands = [(xp.minimum(hand, count - 1), wanted[hand]) for hand in order]
-    return hands, xp.argsort(order.ravel())[:count]
-
-
-@jax.jit
-def _gather(parts: list[PyTree], places: Array) -> PyTree:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[places], *parts)
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """Lasting threads, whose memory stays mapped from one call to the next."""
-    return ThreadPoolExecutor(thread_name_prefix="fedjax_value")
-
-
-def _by_cost(cost: Any, xp: Any) -> Any:
-    return xp.argsort(-cost.astype(np.float32), stable=True)
-
-
-def _same(chunk: PyTree) -> PyTree:
-    return chunk
+    others = _threads().map(run, shards[1:])
+    return _gather([run(shards[0]), *others], places)
 
 
 def map_rows(fn: Callable[[Any], Any], x: PyTree, execution: Execution = AUTO) -> PyTree:
@@ -237,7 +112,7 @@ def sum_rows(fn: Callable[[Any, Array], Any], x: PyTree, execution: Execution = 
     def add(total: PyTree, part: tuple[PyTree, Array]) -> tuple[PyTree, None]:
         return jax.tree.map(jnp.add, total, fn(*part)), None
 
-    return jax.lax.scan(add, _zeros(jax.eval_shape(whole, _member(slices))), (slices, real))[0]
+    return jax.lax.scan(add, trees.zeros(jax.eval_shape(whole, _member(slices))), (slices, real))[0]
 
 
 def power_of_two(count: int) -> int:
@@ -250,7 +125,118 @@ def cohort_slots(count: int) -> int:
     return 20 if 16 < count <= 20 else power_of_two(count)
 
 
-def working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
+def _eager() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is tracing. Arguments alone would not show a closure's."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now == get_opaque_trace_state()
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _map_on_mesh(
+    fn: Callable, prepare: Callable, xs: PyTree, cost: Any, execution: Execution, mesh: Mesh
+) -> PyTree:
+    """Each device maps its own shard of the items, and all receive every result."""
+    alone = dataclasses.replace(execution, mesh=None, workers=1)
+
+    def run(fn: Callable, prepare: Callable, xs: PyTree, cost: Array | None) -> PyTree:
+        cost = jnp.ones(trees.length(xs)) if cost is None else cost
+        shards, places = _split(cost, mesh.size, jnp)
+        shard = trees.take(trees.stack(shards), jax.lax.axis_index(mesh.axis_names))
+        results = _map_shard(fn, prepare, xs, *shard, alone)
+        return trees.take(jax.lax.all_gather(results, mesh.axis_names, tiled=True), places)
+
+    whole = PartitionSpec()
+    shared = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return shared(fn, prepare, xs, cost)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _map_shard(
+    fn: Callable, prepare: Callable, xs: PyTree, shard: Array, wanted: Array, execution: Execution
+) -> PyTree:
+    return _map(fn, prepare, trees.take(xs, shard), wanted, execution, in_order=True)
+
+
+@functools.partial(jax.jit, static_argnames=("execution", "in_order"))
+def _map(
+    fn: Callable, prepare: Callable, xs: PyTree, cost: Any, execution: Execution, in_order: bool
+) -> PyTree:
+    """The map on one device and thread. `in_order` says that the costliest items come first."""
+    count = trees.length(xs)
+    one = jax.jit(lambda item: fn(item))  # Traced once, however often it is inspected below.
+    item = _member(jax.eval_shape(lambda chunk: prepare(chunk), _resized(xs, 1)))
+    result = jax.eval_shape(one, item)
+    if count == 0:
+        return trees.zeros(result, 0)
+
+    def run(chunk: PyTree, wanted: Array) -> PyTree:
+        items = prepare(chunk)
+        if not execution.on_cpu:
+            results = jax.vmap(one)(items)
+            return results if cost is None else trees.keep_rows(wanted, results)
+        return jax.lax.map(
+            lambda pair: jax.lax.cond(pair[1], one, lambda _: trees.zeros(result), pair[0]),
+            (items, wanted),
+        )
+
+    wanted = jnp.ones(count, bool) if cost is None else cost > 0
+    if execution.on_cpu and cast(Partial, prepare).func is _same:  # No chunk would be held.
+        return run(xs, wanted)
+    most = execution.chunk or _chunk_size(one, item, execution, count, _largest(fn, prepare, xs))
+    if isinstance(fn, Loop) and not execution.on_cpu:
+        lanes = min(most, count if execution.chunk else round(fn.lanes_each * count))
+        return packed(fn, prepare(xs), wanted, max(lanes, 1))
+    size = _even(count, most)
+    if size == count:
+        return run(xs, wanted)
+    # Indices past the end fill the last chunk. They read the last item, and write nothing.
+    order = jnp.arange(count) if in_order or cost is None else _by_cost(cost, jnp)
+    order = jnp.pad(order, (0, -count % size), constant_values=count)
+
+    def fill(results: PyTree, index: Array) -> tuple[PyTree, None]:
+        source = jnp.minimum(index, count - 1)
+        live = wanted[source] & (index < count)
+        blank = functools.partial(trees.zeros, result, size)
+        part = jax.lax.cond(live.any(), lambda: run(trees.take(xs, source), live), blank)
+        return jax.tree.map(lambda r, p: r.at[index].set(p, mode="drop"), results, part), None
+
+    return jax.lax.scan(fill, trees.zeros(result, count), order.reshape(-1, size))[0]
+
+
+def _split(cost: Any, workers: int, xp: Any) -> tuple[list[Any], Any]:
+    """Equal shards of (positions, which are wanted), and each item's place. `xp` is a NumPy."""
+    count = len(cost)
+    order = xp.pad(_by_cost(cost, xp), (0, -count % workers), constant_values=count)
+    # Assigning back and forth, from the costliest item down, evens out the shards' costs. The
+    # pattern is made in NumPy, since JAX 0.11 miscompiles this reversal in place on a CPU.
+    turns = np.arange(len(order)).reshape(-1, workers)
+    turns[1::2] = turns[1::2, ::-1]
+    order, wanted = order[turns.T], xp.append(cost > 0, False)
+    shards = [(xp.minimum(shard, count - 1), wanted[shard]) for shard in order]
+    return shards, xp.argsort(order.ravel())[:count]
+
+
+@jax.jit
+def _gather(parts: list[PyTree], places: Array) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[places], *parts)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Lasting threads, whose memory stays mapped from one call to the next."""
+    return ThreadPoolExecutor(thread_name_prefix="fedjax_value")
+
+
+def _by_cost(cost: Any, xp: Any) -> Any:
+    return xp.argsort(-cost.astype(np.float32), stable=True)
+
+
+def _same(chunk: PyTree) -> PyTree:
+    return chunk
+
+
+def _working_bytes(fn: Callable[[Any], Any], argument: PyTree) -> int:
     """A generous estimate of the memory that `fn` takes: every intermediate, none reused."""
 
     def total(jaxpr: Jaxpr) -> int:
@@ -278,11 +264,11 @@ def _chunk_size(fn: Callable, item: PyTree, execution: Execution, count: int, in
     if execution.on_cpu:  # Items run in turn, so only they and their results pile up.
         held = trees.num_bytes((item, result))
         return min(_CPU_CHUNK, int(min(allowed, _CPU_BYTES) // max(held, 1)))
-    return int(allowed // max(working_bytes(fn, item), 1))
+    return int(allowed // max(_working_bytes(fn, item), 1))
 
 
 def _slice_size(fn: Callable[[Any], Any], x: PyTree, execution: Execution) -> int:
-    one, two = (working_bytes(fn, _stacked(_member(x), rows)) for rows in (2, 3))
+    one, two = (_working_bytes(fn, _resized(x, rows)) for rows in (2, 3))
     allowed = execution.budget * _CHUNK_SHARE / execution.num_workers
     if execution.on_cpu:
         allowed = min(allowed, _CPU_BYTES)
@@ -307,9 +293,5 @@ def _member(stack: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stack)
 
 
-def _stacked(item: PyTree, count: int) -> PyTree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), item)
-
-
-def _zeros(shapes: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+def _resized(stack: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), stack)

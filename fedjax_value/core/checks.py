@@ -1,13 +1,19 @@
 """Argument checks. Bad structure raises while tracing; traced numbers are let through."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.core
 import numpy as np
+
+# What people call the two arguments of a metric. A bare y may be either.
+_LABELS = re.compile(r"(^|_)(true|truth|actual|gold|gt|label|target|reference|observed)s?($|_)")
+_OUTPUTS = re.compile(r"pred|logit|output|prob|score|hat|^(p|z|out)$")
 
 
 class InputError(ValueError):
@@ -69,3 +75,27 @@ def check_samples(name: str, x: Any, y: Any, *, allow_empty: bool = False) -> in
     if x_rows == [0] and not allow_empty:
         raise InputError(f"{name} has no rows")
     return x_rows[0]
+
+
+def check_order(score: Callable) -> None:
+    """Raise if the names of its arguments say that a metric or a loss takes the labels first."""
+    if not callable(score):
+        raise InputError(f"a metric or a loss is a function (outputs, y), not {score!r:.40}")
+    first, second = (*_arguments(score, False), *_arguments(score, True), "", "")[:2]
+    if first == "estimator":
+        raise InputError("a scorer takes an estimator: pass a function (outputs, y) as the metric")
+    roles = [-1 if _OUTPUTS.search(n) else int(bool(_LABELS.search(n))) for n in (first, second)]
+    if roles[0] > roles[1] and (roles[0] > 0 or first[:1] in "yt" or "pred" in second):
+        name = getattr(score, "__name__", type(score).__name__)
+        raise InputError(
+            f"{name} takes ({first}, {second}), but the order here is (outputs, y): pass "
+            f"lambda outputs, y: {name}(y, outputs), and negate a metric for which lower is better"
+        )
+
+
+def _arguments(function: Callable, unwrapped: bool) -> list[str]:
+    try:
+        found = inspect.signature(function, follow_wrapped=unwrapped).parameters.values()
+    except ValueError:  # It is compiled code.
+        return []
+    return [p.name.lower() for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -1,8 +1,4 @@
-"""How work is laid out on the devices, and whether their compiler can be trusted.
-
-Callers only ever see ordinary arrays of their own process. Those are the same in every process,
-except where a function here says otherwise.
-"""
+"""How work is laid out on the devices, and whether their compiler can be trusted."""
 
 import dataclasses
 import functools
@@ -21,91 +17,8 @@ from fedjax_value.accel.rewrite import for_cpu
 from fedjax_value.core.checks import InputError, check_choice, check_count
 from fedjax_value.core.trees import PyTree
 
+# By the id of an array that is still alive, its copy on the devices of a mesh.
 _replicas: dict[tuple[int, Mesh], jax.Array] = {}
-
-
-def check_compiler() -> None:
-    """Refuse a CPU backend whose compiler gets an update in place wrong."""
-    if jax.default_backend() == "cpu" and _miscompiles():
-        raise InputError(
-            f"JAX {jax.__version__} miscompiles updates such as x.at[1].set(x[1, ::-1]) on a CPU, "
-            "which gives wrong values: run pip install . in the checkout, which picks a release "
-            "without this fault"
-        )
-
-
-@functools.cache
-def _miscompiles() -> bool:
-    """JAX 0.11.1 to 0.12.1 overwrite the row while they still read it."""
-    x = np.arange(8, dtype=np.int32)
-    # Compiled ahead of time, so that it runs even while the caller is being traced.
-    found = jax.jit(_reverse_odd_rows).lower(x).compile()(x)
-    return np.asarray(found).tolist() != [[0, 1, 2, 3], [7, 6, 5, 4]]
-
-
-def _reverse_odd_rows(x: Array) -> Array:
-    rows = x.reshape(-1, 4)
-    return rows.at[1::2].set(rows[1::2, ::-1])
-
-
-@functools.cache
-def mesh_of(devices: tuple[Any, ...]) -> Mesh:
-    """The devices along one axis."""
-    return Mesh(np.array(devices), ("devices",))
-
-
-def replicated(tree: PyTree, mesh: Mesh) -> PyTree:
-    """A copy on every device. A JAX array is copied once, however many rounds use it."""
-
-    def replicate(leaf: Any) -> jax.Array:
-        if (key := (id(leaf), mesh)) in _replicas:
-            return _replicas[key]
-        # Whatever is kept must not hold `leaf` itself, or that would never be freed.
-        copies = [jax.device_put(leaf, device, may_alias=True) for device in mesh.local_devices]
-        whole = NamedSharding(mesh, PartitionSpec())
-        replica = jax.make_array_from_single_device_arrays(np.shape(leaf), whole, copies)
-        if isinstance(leaf, jax.Array):
-            _replicas[key] = replica
-            weakref.finalize(leaf, _replicas.pop, key)
-        return replica
-
-    return jax.tree.map(replicate, tree)
-
-
-def local(tree: PyTree) -> PyTree:
-    """This process's copy of arrays that every device of a mesh holds."""
-    return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
-
-
-def gathered(tree: PyTree) -> PyTree:
-    """A stack of the arrays of all the processes, in their order. All must call this."""
-    return local(_across_processes(tree, _same))
-
-
-def summed(tree: PyTree) -> PyTree:
-    """The sum of the arrays of all the processes. All must call this."""
-    return local(_across_processes(tree, _total))
-
-
-def _across_processes(tree: PyTree, reduce: Any) -> PyTree:
-    firsts = {device.process_index: device for device in reversed(jax.devices())}
-    mesh = mesh_of(tuple(firsts[process] for process in sorted(firsts)))
-
-    def stacked(leaf: Any) -> jax.Array:
-        own = jax.device_put(leaf[None], mesh.local_devices[0])
-        split = NamedSharding(mesh, PartitionSpec("devices"))
-        return jax.make_array_from_single_device_arrays((mesh.size, *leaf.shape), split, [own])
-
-    whole = NamedSharding(mesh, PartitionSpec())
-    return jax.jit(reduce, out_shardings=whole)(jax.tree.map(stacked, tree))
-
-
-def _same(stack: PyTree) -> PyTree:
-    return stack
-
-
-def _total(stack: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.sum(0, dtype=leaf.dtype), stack)
 
 
 @jax.tree_util.register_static
@@ -182,8 +95,8 @@ class Execution:
 
     def within_process(self) -> "Execution":
         """The same on this process's devices alone, for work that differs between processes."""
-        own = tuple(d for d in self.devices() if d.process_index == jax.process_index())
-        return dataclasses.replace(self, mesh=mesh_of(own) if len(own) > 1 else None)
+        mine = tuple(d for d in self.devices() if d.process_index == jax.process_index())
+        return dataclasses.replace(self, mesh=mesh_of(mine) if len(mine) > 1 else None)
 
     @property
     def budget(self) -> int:
@@ -228,3 +141,80 @@ def _device_memory() -> int:
     import psutil  # The CPU backend reports no memory statistics.
 
     return psutil.virtual_memory().total
+
+
+def check_compiler() -> None:
+    """Refuse a CPU backend whose compiler gets an update in place wrong."""
+    if jax.default_backend() == "cpu" and _miscompiles():
+        raise InputError(
+            f"JAX {jax.__version__} miscompiles updates such as x.at[1].set(x[1, ::-1]) on a CPU, "
+            "which gives wrong values: run pip install . in the checkout, which picks a release "
+            "without this fault"
+        )
+
+
+@functools.cache
+def _miscompiles() -> bool:
+    """JAX 0.11.1 to 0.12.1 overwrite the row while they still read it."""
+    x = np.arange(8, dtype=np.int32)
+    # Compiled ahead of time, so that it runs even while the caller is being traced.
+    found = jax.jit(_reverse_odd_rows).lower(x).compile()(x)
+    return np.asarray(found).tolist() != [[0, 1, 2, 3], [7, 6, 5, 4]]
+
+
+def _reverse_odd_rows(x: Array) -> Array:
+    rows = x.reshape(-1, 4)
+    return rows.at[1::2].set(rows[1::2, ::-1])
+
+
+@functools.cache
+def mesh_of(devices: tuple[Any, ...]) -> Mesh:
+    """The devices along one axis."""
+    return Mesh(np.array(devices), ("devices",))
+
+
+def replicated(tree: PyTree, mesh: Mesh) -> PyTree:
+    """A copy on every device. A JAX array is copied once, however many rounds use it."""
+
+    def replicate(leaf: Any) -> jax.Array:
+        if (key := (id(leaf), mesh)) in _replicas:
+            return _replicas[key]
+        # Whatever is kept must not hold `leaf` itself, or that would never be freed.
+        copies = [jax.device_put(leaf, device, may_alias=True) for device in mesh.local_devices]
+        whole = NamedSharding(mesh, PartitionSpec())
+        replica = jax.make_array_from_single_device_arrays(np.shape(leaf), whole, copies)
+        if isinstance(leaf, jax.Array):
+            _replicas[key] = replica
+            weakref.finalize(leaf, _replicas.pop, key)
+        return replica
+
+    return jax.tree.map(replicate, tree)
+
+
+def local(tree: PyTree) -> PyTree:
+    """This process's copy of arrays that every device of a mesh holds."""
+    return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+
+def summed(tree: PyTree) -> PyTree:
+    """The sum of the arrays of all the processes. All must call this."""
+    firsts = {device.process_index: device for device in reversed(jax.devices())}
+    mesh = mesh_of(tuple(firsts[process] for process in sorted(firsts)))
+    split, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["devices"], []))
+
+    def stacked(leaf: Any) -> jax.Array:
+        mine = jax.device_put(leaf[None], mesh.local_devices[0])
+        return jax.make_array_from_single_device_arrays((mesh.size, *leaf.shape), split, [mine])
+
+    return local(jax.jit(_total, out_shardings=whole)(jax.tree.map(stacked, tree)))
+
+
+def gathered(array: np.ndarray) -> Array:
+    """The arrays of all the processes, stacked in their order. All must call this."""
+    stack = np.zeros((jax.process_count(), *array.shape), array.dtype)
+    stack[jax.process_index()] = array
+    return summed(stack)
+
+
+def _total(stack: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.sum(0, dtype=leaf.dtype), stack)

@@ -7,13 +7,6 @@
 | [N, K] | [N, K] of 0 and 1 | K such questions a row |
 
 A negative label is ignored, as padding is.
-
-Accuracy and the loss need only how far the other classes are above the label's. Those leads are
-kept one by one for a few *rivals*; of the rest, only the largest and the log of their summed
-exponentials. All are smooth in the weights, so a stand-in can interpolate them as it does logits.
-
-A CPU sorts slowly. Each row is a positive of one class only, so the positives of all the classes
-are sorted at once, and every other score is then looked up among its class's.
 """
 
 from collections.abc import Mapping
@@ -26,19 +19,19 @@ from jaxtyping import Array, Float, Int
 
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, is_concrete
-from fedjax_value.core.trees import ratio, widen
+from fedjax_value.core.trees import widen
 
 # The share of the targets' standard deviation that a step of their float type may be.
 _MOST_ROUNDING = 2e-3
 TOP_K = 16
-"""How many a stand-in keeps."""
+"""For how many other classes a surrogate keeps the `logit_gaps` one by one."""
 
 FEWEST_CLASSES = 4 * TOP_K
 """With fewer, nothing is reduced."""
 
-Leads = Float[Array, "*rows rivals+2"]
+Gaps = Float[Array, "*rows k+2"]
 
-# What a lead of exactly 0 becomes, with the sign that makes a tie go as `argmax` has it.
+# What a gap of exactly 0 becomes, with the sign that makes a tie go as `argmax` has it.
 _TIE = 1e-30
 
 
@@ -159,7 +152,7 @@ def _faults(form: Layout, y: Any) -> tuple[Any, Any, Any, Any]:
     )
 
 
-def top_classes(outputs: Any, y: Any, count: int) -> Int[Array, "*rows count"]:
+def top_classes(outputs: Any, y: Any, count: int) -> Int[Array, "*rows k"]:
     """For each label, the other classes with the largest logits."""
     logits, y = labelled(outputs, y)
     logits = jnp.nan_to_num(widen(logits))  # Even a masked class must come before the label.
@@ -168,11 +161,15 @@ def top_classes(outputs: Any, y: Any, count: int) -> Int[Array, "*rows count"]:
     return found.reshape(*y.shape, count)
 
 
-def logit_gaps(outputs: Any, y: Any, rivals: Int[Array, "*rows count"]) -> Leads:
-    """The lead of each rival, the largest of the rest's, and the log-sum of the rest's."""
+def logit_gaps(outputs: Any, y: Any, top: Int[Array, "*rows k"]) -> Gaps:
+    """How far the other classes' logits are above the label's: all that accuracy and the loss need.
+
+    The gaps of the classes in `top` come one by one; of the rest, only the largest and the log of
+    their summed exponentials. All are smooth in the weights, so a surrogate can interpolate them.
+    """
     logits, y = labelled(outputs, y)
     logits, label = widen(logits), jnp.maximum(y, 0).astype(int)[..., None]
-    named = jnp.concatenate([label, rivals], -1)
+    named = jnp.concatenate([label, top], -1)
     rest = jnp.put_along_axis(logits, named, -jnp.inf, -1, inplace=False)
     apart = jnp.take_along_axis(logits, named, -1, mode="fill")
     largest, summed = rest.max(-1, keepdims=True), jax.nn.logsumexp(rest, -1, keepdims=True)
@@ -181,8 +178,8 @@ def logit_gaps(outputs: Any, y: Any, rivals: Int[Array, "*rows count"]) -> Leads
     return gaps_of(jnp.concatenate([apart, largest, summed], -1), loses, y)
 
 
-def gaps_of(columns: Float[Array, "*rows rivals+3"], loses: Array, y: Array) -> Leads:
-    """From the logits of the label and of each rival, and the rest's largest and log-sum.
+def gaps_of(columns: Float[Array, "*rows k+3"], loses: Array, y: Array) -> Gaps:
+    """From the logits of the label and of each top class, and the rest's largest and log-sum.
 
     `loses` marks the labels that tie with an earlier class.
     """
@@ -191,56 +188,15 @@ def gaps_of(columns: Float[Array, "*rows rivals+3"], loses: Array, y: Array) -> 
     return jnp.where(y[..., None] >= 0, found, 0)
 
 
-def gap_accuracy(leads: Leads, y: Any) -> Array:
+def gap_accuracy(gaps: Gaps, y: Any) -> Array:
     """`fv.accuracy` of the logits."""
-    return _mean((leads[..., :-1] < 0).all(-1), y)
+    return _mean((gaps[..., :-1] < 0).all(-1), y)
 
 
-def gap_negative_loss(leads: Leads, y: Any) -> Array:
+def gap_negative_loss(gaps: Gaps, y: Any) -> Array:
     """`fv.negative_loss` of the logits."""
-    return -_mean(jax.nn.logsumexp(leads.at[..., -2].set(0), -1), y)
+    return -_mean(jax.nn.logsumexp(gaps.at[..., -2].set(0), -1), y)
 
 
 def _mean(each: Array, y: Any) -> Array:
     return each.mean(dtype=jnp.float32, where=jnp.reshape(y, each.shape) >= 0)
-
-
-def area_under_curves(
-    logits: Float[Array, "rows classes"], y: Int[Array, " rows"], weights: Float[Array, " rows"]
-) -> Float[Array, ""]:
-    """The mean area over the classes that have both positives and negatives; NaN if none has."""
-    rows, classes = logits.shape
-    scores, positive = jax.lax.stop_gradient(_log_odds(logits)), y[:, None] == jnp.arange(classes)
-    own = jnp.where(positive, scores, 0).sum(1)
-    _, ladder, order = jax.lax.sort((y, own, jnp.arange(rows)), num_keys=2)
-    ends = positive.sum(0).cumsum()
-    starts = ends - positive.sum(0)
-
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high) // 2
-        later = (low < high) & (ladder[middle] <= scores)
-        return jnp.where(later, middle + 1, low), jnp.where(later, high, middle)
-
-    # For each score, where its class's positives begin to be above it, and to be level with it.
-    bounds = jnp.broadcast_to(starts, scores.shape), jnp.broadcast_to(ends, scores.shape)
-    above = jax.lax.while_loop(lambda pair: (pair[0] < pair[1]).any(), halve, bounds)[0]
-    rungs = jnp.where(ladder != jnp.roll(ladder, 1), jnp.arange(rows), 0)
-    tied = jnp.maximum(jax.lax.cummax(rungs)[above - 1], starts)
-    level = jnp.where((above > starts) & (ladder[above - 1] == scores), tied, above)
-
-    below = jnp.append(0, weights[order].cumsum())
-    beaten_by = below[ends] - (below[above] + below[level]) / 2
-    negatives = jnp.where(positive, 0, weights[:, None])
-    pairs = (below[ends] - below[starts]) * negatives.sum(0)
-    return ratio((negatives * beaten_by).sum(0), pairs).mean(where=pairs > 0)
-
-
-def _log_odds(logits: Array) -> Array:
-    """Each class against the rest. Probabilities would tie once they round to 0 or to 1."""
-    if logits.shape[-1] == 2:
-        return logits - logits[:, ::-1]
-    top = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
-    shifted = logits - logits.max(-1, keepdims=True)
-    others = jax.nn.logsumexp(jnp.where(top, -jnp.inf, shifted), -1, keepdims=True)
-    return jnp.where(top, -others, shifted - jnp.log1p(jnp.exp(others) - jnp.exp(shifted)))

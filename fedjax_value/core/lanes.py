@@ -21,7 +21,7 @@ from fedjax_value.core.records import STATIC, pytree
 from fedjax_value.core.trees import PyTree
 
 # Lanes are given up until the whole takes this many times the steps of its longest loop.
-_PATIENCE = 1.05
+_SLACK = 1.05
 
 
 @pytree
@@ -59,26 +59,24 @@ def packed(loop: Loop, items: PyTree, wanted: Array, lanes: int) -> PyTree:
     def until_one_ends(carry: Any) -> Any:
         held, taken, turn, states, results = carry
         source = jnp.minimum(held, count - 1)
-        busy, left, own = held < count, lengths[source] - taken, trees.take(items, source)
+        busy, left, current = held < count, lengths[source] - taken, trees.take(items, source)
         # Under an outer `vmap` this goes on until every stack has ended, so all may be idle.
         span = left.min(where=busy, initial=left.max(where=busy, initial=0))
         states = jax.lax.fori_loop(
-            0, span, lambda i, states: jax.vmap(loop.step)(own, taken + i, states), states
+            0, span, lambda i, states: jax.vmap(loop.step)(current, taken + i, states), states
         )
         ended = busy & (left == span)
         places, found = jnp.where(ended, held, count), jax.vmap(loop.finish)(states)
         results = jax.tree.map(lambda r, f: r.at[places].set(f, mode="drop"), results, found)
-        tickets = jnp.minimum(turn + ended.cumsum() - 1, count)
+        waiting = jnp.minimum(turn + ended.cumsum() - 1, count)
         states = jax.tree.map(
             lambda new, old: jnp.where(trees.along_rows(ended, old), new, old), first, states
         )
-        held, taken = jnp.where(ended, queue[tickets], held), jnp.where(ended, 0, taken + span)
+        held, taken = jnp.where(ended, queue[waiting], held), jnp.where(ended, 0, taken + span)
         return held, taken, turn + ended.sum(), states, results
 
     held = queue[:lanes]
-    results = jax.tree.map(
-        lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), jax.eval_shape(loop.finish, first)
-    )
+    results = trees.zeros(jax.eval_shape(loop.finish, first), count)
     carry = held, jnp.zeros(lanes, jnp.int32), lanes, jax.vmap(lambda _: first)(held), results
     return jax.lax.while_loop(lambda carry: (carry[0] < count).any(), until_one_ends, carry)[-1]
 
@@ -93,7 +91,7 @@ def lanes_for(lengths: Int[np.ndarray, " n"], cohort: int) -> int:
 @functools.lru_cache(64)
 def _fewest(lengths: tuple[int, ...]) -> int:
     def enough(lanes: int) -> bool:
-        return span(lengths, lanes) <= _PATIENCE * lengths[0]
+        return span(lengths, lanes) <= _SLACK * lengths[0]
 
     return bisect.bisect_left(range(1, len(lengths)), True, key=enough) + 1
 

@@ -4,12 +4,9 @@ A metric's `weights` counts each row so many times. Its derivative in them says 
 depends on which rows were drawn. `labels.py` has the forms that class labels may take.
 """
 
-import dataclasses
 import functools
-import inspect
-import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from fedjax_value.core import labels
-from fedjax_value.core.checks import InputError, is_concrete
-from fedjax_value.core.labels import area_under_curves
+from fedjax_value.core.checks import InputError, check_order, is_concrete
 from fedjax_value.core.model import SOFTMAX, Model, forward, last_activation
 from fedjax_value.core.trees import PyTree, along_rows, is_float, length, ratio, widen
 
@@ -26,10 +22,6 @@ Loss = Callable[[Any, Any], Array]
 Metric = Callable[[Any, Any], Array]
 Logits = Float[Array, "batch classes"]
 Score = Float[Array, ""]
-
-# What people call the two arguments of a metric. A bare y may be either.
-_LABELS = re.compile(r"(^|_)(true|truth|actual|gold|gt|label|target|reference|observed)s?($|_)")
-_OUTPUTS = re.compile(r"pred|logit|output|prob|score|hat|^(p|z|out)$")
 
 
 def cross_entropy(outputs: Logits, y: Any) -> Float[Array, " batch"]:
@@ -67,7 +59,7 @@ def macro_f1(outputs: Logits, y: Any, *, weights: Any = None) -> Score:
 
     With several labels a row, it is the mean of their F1 scores for yes.
     """
-    counts = jnp.stack(_by_class(outputs, y, weights))
+    counts = _by_class(outputs, y, weights)
     right, actual, predicted = counts[..., 1] if labels.layout(outputs, y).several else counts
     scores = ratio(2 * right, actual + predicted)
     return scores.mean(where=actual + predicted > 0) * labels.soundness(outputs, y)
@@ -86,9 +78,9 @@ def auroc(outputs: Array, y: Any, *, weights: Any = None) -> Score:
     logits = jnp.where((classes < 0)[..., None], 0, widen(logits))
     parts = logits, jnp.maximum(classes, 0).astype(int), counts
     if labels.layout(outputs, y).several:
-        area = jnp.nanmean(jax.vmap(area_under_curves, 1)(*parts))
+        area = jnp.nanmean(jax.vmap(_mean_area, 1)(*parts))
     else:
-        area = area_under_curves(*(part.reshape(-1, *part.shape[classes.ndim :]) for part in parts))
+        area = _mean_area(*(part.reshape(-1, *part.shape[classes.ndim :]) for part in parts))
     return jnp.where(jnp.isnan(logits).any(), jnp.nan, area) * labels.soundness(outputs, y)
 
 
@@ -125,8 +117,7 @@ REDUCED: dict[Metric, Metric] = {
 """The metrics that a few numbers for each label suffice for, and their forms on those."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Named:
+class Named(NamedTuple):
     """A metric, what a report calls it, and what one of its units is."""
 
     metric: Metric
@@ -209,7 +200,7 @@ def scored(metric: Metric, keep: bool, y_val: PyTree, outputs: PyTree, anybody: 
 
 
 def _undefined(metric: Metric, outputs: PyTree, y: PyTree) -> Array:
-    """A metric of the user's own may ignore some outputs, but not all."""
+    """A user's metric may ignore some outputs, but not all."""
     if metric in BUILT_IN:
         logits, y = labels.labelled(outputs, y)
         return (jnp.isnan(logits).any(-1) & (y >= 0)).any()
@@ -227,15 +218,12 @@ def check_labels(score: Callable, model: Model, params: PyTree, x: Any, y: Any) 
     """Raise if a JAX model, the labels and a metric or a loss don't suit each other."""
     check_order(score)
     if score in (*BUILT_IN, *REGRESSION):
-        outputs = output_shapes(model, params, x)
         probe = functools.partial(last_activation, model, params, x)
-        check_outputs(score, outputs, x, y, probe)
+        check_outputs(score, output_shapes(model, params, x), x, y, probe)
 
 
-def check_outputs(
-    score: Callable, outputs: Any, x: Any, y: Any, probe: Callable[[bool], str | None]
-) -> None:
-    """The same for any model, given its outputs' shapes and `activations.probed` for it."""
+def check_outputs(score: Callable, outputs: Any, x: Any, y: Any, probe: Callable) -> None:
+    """The same for any model, given its outputs' shapes and `probe_activation` for it."""
     if score in (*BUILT_IN, *REGRESSION) and is_concrete(y):
         check_label_range(outputs, y, score)
     if score not in BUILT_IN:
@@ -254,30 +242,6 @@ def check_outputs(
 def needs_logits(score: Callable, one_logit: bool) -> bool:
     """Whether an activation changes it. None moves a row's largest output, or reorders rows."""
     return score not in ((auroc,) if one_logit else (accuracy, balanced_accuracy, macro_f1))
-
-
-def check_order(score: Callable) -> None:
-    """Raise if the names of its arguments say that it takes the labels first."""
-    if not callable(score):
-        raise InputError(f"a metric or a loss is a function (outputs, y), not {score!r:.40}")
-    first, second = (*_arguments(score, False), *_arguments(score, True), "", "")[:2]
-    if first == "estimator":
-        raise InputError("a scorer takes an estimator: pass a function (outputs, y) as the metric")
-    leans = [-1 if _OUTPUTS.search(n) else int(bool(_LABELS.search(n))) for n in (first, second)]
-    if leans[0] > leans[1] and (leans[0] > 0 or first[:1] in "yt" or "pred" in second):
-        name = name_of(score)
-        raise InputError(
-            f"{name} takes ({first}, {second}), but the order here is (outputs, y): pass "
-            f"lambda outputs, y: {name}(y, outputs), and negate a metric for which lower is better"
-        )
-
-
-def _arguments(function: Callable, unwrapped: bool) -> list[str]:
-    try:
-        found = inspect.signature(function, follow_wrapped=unwrapped).parameters.values()
-    except ValueError:  # It is compiled code.
-        return []
-    return [p.name.lower() for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def check_label_range(outputs: Any, y: Any, score: Callable | None = None) -> None:
@@ -315,7 +279,7 @@ def _labelled_mean(each: Array, outputs: Any, y: Any, weights: Any) -> Array:
     return (counts * each).sum() / counts.sum() * labels.soundness(outputs, y)
 
 
-def _by_class(outputs: Any, y: Any, weights: Any) -> tuple[Array, Array, Array]:
+def _by_class(outputs: Any, y: Any, weights: Any) -> Array:
     """For each class: its rows that are right, its rows, and the rows that are predicted as it.
 
     With several labels a row, each has its own two classes.
@@ -324,10 +288,7 @@ def _by_class(outputs: Any, y: Any, weights: Any) -> tuple[Array, Array, Array]:
     actual, sound = _one_hot(logits, y), ~jnp.isnan(logits).any(-1, keepdims=True)
     predicted = _one_hot(logits, jnp.argmax(logits, -1)) & sound
     rows, counts = tuple(range(y.ndim - several)), _counts(y, weights)[..., None]
-    right, actual, predicted = (
-        (counts * m).sum(rows) for m in (actual & predicted, actual, predicted)
-    )
-    return right, actual, predicted
+    return jnp.stack([(counts * m).sum(rows) for m in (actual & predicted, actual, predicted)])
 
 
 def _as_columns(outputs: Array, y: Any) -> tuple[Array, Array]:
@@ -341,3 +302,46 @@ def _as_columns(outputs: Array, y: Any) -> tuple[Array, Array]:
 
 def _one_hot(logits: Array, y: Array) -> Array:
     return y[..., None] == jnp.arange(logits.shape[-1])
+
+
+def _mean_area(logits: Logits, y: Array, weights: Float[Array, " batch"]) -> Score:
+    """The mean area over the classes that have both positives and negatives; NaN if none has.
+
+    A CPU sorts slowly. Each row is a positive of one class only, so the positives of all the
+    classes are sorted at once, and every other score is then looked up among its class's.
+    """
+    rows, classes = logits.shape
+    scores, positive = jax.lax.stop_gradient(_log_odds(logits)), y[:, None] == jnp.arange(classes)
+    positives = jnp.where(positive, scores, 0).sum(1)
+    _, ranked, order = jax.lax.sort((y, positives, jnp.arange(rows)), num_keys=2)
+    ends = positive.sum(0).cumsum()
+    starts = ends - positive.sum(0)
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) // 2
+        later = (low < high) & (ranked[middle] <= scores)
+        return jnp.where(later, middle + 1, low), jnp.where(later, high, middle)
+
+    # For each score, where its class's positives begin to be above it, and to be level with it.
+    bounds = jnp.broadcast_to(starts, scores.shape), jnp.broadcast_to(ends, scores.shape)
+    above = jax.lax.while_loop(lambda pair: (pair[0] < pair[1]).any(), halve, bounds)[0]
+    tie_starts = jnp.where(ranked != jnp.roll(ranked, 1), jnp.arange(rows), 0)
+    tied = jnp.maximum(jax.lax.cummax(tie_starts)[above - 1], starts)
+    level = jnp.where((above > starts) & (ranked[above - 1] == scores), tied, above)
+
+    below = jnp.append(0, weights[order].cumsum())
+    beaten_by = below[ends] - (below[above] + below[level]) / 2
+    negatives = jnp.where(positive, 0, weights[:, None])
+    pairs = (below[ends] - below[starts]) * negatives.sum(0)
+    return ratio((negatives * beaten_by).sum(0), pairs).mean(where=pairs > 0)
+
+
+def _log_odds(logits: Array) -> Array:
+    """Each class against the rest. Probabilities would tie once they round to 0 or to 1."""
+    if logits.shape[-1] == 2:
+        return logits - logits[:, ::-1]
+    top = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+    shifted = logits - logits.max(-1, keepdims=True)
+    others = jax.nn.logsumexp(jnp.where(top, -jnp.inf, shifted), -1, keepdims=True)
+    return jnp.where(top, -others, shifted - jnp.log1p(jnp.exp(others) - jnp.exp(shifted)))

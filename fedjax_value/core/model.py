@@ -1,8 +1,4 @@
-"""What the library needs to know about a model, and whether it gives logits.
-
-Outputs between 0 and 1 prove nothing, since an untrained model's logits may lie there too. But
-logits leave that range when the parameters are perturbed, and probabilities never do.
-"""
+"""What the library needs to know about a model, and whether it gives logits."""
 
 import dataclasses
 import functools
@@ -13,9 +9,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array
 
+from fedjax_value.accel.rewrite import primitives
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, is_concrete
 from fedjax_value.core.labels import logits_of
@@ -89,10 +85,8 @@ class Model:
         leaves, structure = jax.tree.flatten(params)
         changed = _changed.eval_shape(self, params, x, rows).value
         kept = [leaf if moves else None for leaf, moves in zip(leaves, changed, strict=True)]
-        return jax.tree.map(
-            lambda _, own, other: other if own is None else own,
-            *(params, trained, structure.unflatten(kept)),
-        )
+        parts = params, trained, structure.unflatten(kept)
+        return jax.tree.map(lambda _, weight, other: other if weight is None else weight, *parts)
 
     def differentiating(self, params: PyTree, part: PyTree) -> "Model":
         """The model in evaluation mode, with the leaves that `part` has as its trainable ones."""
@@ -140,11 +134,15 @@ def activation_of(outputs: Any, one_logit: bool) -> str | None:
 
 
 def probe_activation(run: Callable[[PyTree], Any], params: PyTree, one_logit: bool) -> str | None:
-    """The last activation of `run(params)`. Most models that have none are run once."""
+    """The last activation of `run(params)`. Most models that have none are run once.
+
+    Outputs between 0 and 1 prove nothing, since an untrained model's logits may lie there too. But
+    logits leave that range when the parameters are perturbed, and probabilities never do.
+    """
     seen, found = [], None
-    for own in _perturbed(params):
+    for point in _perturbed(params):
         with np.errstate(all="ignore"):
-            seen.append(trees.as_numpy(logits_of(run(own))).astype(np.float32))
+            seen.append(trees.as_numpy(logits_of(run(point))).astype(np.float32))
         if (found := activation_of(seen, one_logit)) is None and np.any(seen):
             return None
     finite = (every := np.array(seen))[np.isfinite(every)]
@@ -155,12 +153,9 @@ def probe_activation(run: Callable[[PyTree], Any], params: PyTree, one_logit: bo
 
 
 def last_activation(model: Model, params: PyTree, x: PyTree, one_logit: bool) -> str | None:
-    """`probe_activation` for a JAX model, also under `jit`.
-
-    A model that ends in a layer is not run, so nothing is compiled for it.
-    """
+    """`probe_activation` for a JAX model, also under `jit`. One that ends in a layer is not run."""
     program, bounded = _program(model, params, x), False
-    for name in _primitives(program.jaxpr):
+    for name in primitives(program.jaxpr):
         bounded = name in _BOUNDING or (bounded and name not in _LAYERS)
     if not bounded or not is_concrete(program.consts):
         return None
@@ -170,17 +165,10 @@ def last_activation(model: Model, params: PyTree, x: PyTree, one_logit: bool) ->
             (params, x),
         )
         x = trees.take(x, slice(ROWS))
-        return probe_activation(lambda own: forward(model, own, x), params, one_logit)
+        return probe_activation(lambda point: forward(model, point, x), params, one_logit)
 
 
 _program = jax.make_jaxpr(forward, static_argnums=0)
-
-
-def _primitives(program: Jaxpr) -> Iterator[str]:
-    for equation in program.eqns:
-        yield equation.primitive.name
-        for inner in jaxprs_in_params(equation.params):
-            yield from _primitives(inner)
 
 
 def _perturbed(params: PyTree) -> Iterator[PyTree]:

@@ -1,11 +1,11 @@
 """What clients send in a round, and what a valuation says of it.
 
-Inside the library a stack of updates has None for each. Users see zeros of the full shape there,
-which take no memory, so that their code may treat all leaves alike.
+Inside the library a stack of updates has None for each frozen leaf. Users see zeros of the full
+shape there, which take no memory, so that their code may treat all leaves alike.
 """
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -43,11 +43,11 @@ def with_zeros(params: PyTree, sent: PyTree, stacked: tuple[int, ...]) -> PyTree
 def without_zeros(updates: PyTree) -> PyTree:
     """The inverse of `with_zeros`."""
 
-    def spelled(leaf: Any) -> bool:
+    def is_filler(leaf: Any) -> bool:
         # Arithmetic on the zeros keeps their type, but gives them memory of their own.
         return isinstance(leaf, _Zeros) and not leaf.flags.writeable and not any(leaf.flat[:1])
 
-    return jax.tree.map(lambda leaf: None if spelled(leaf) else leaf, updates)
+    return jax.tree.map(lambda leaf: None if is_filler(leaf) else leaf, updates)
 
 
 def with_placeholders(tree: PyTree, part: PyTree) -> PyTree:
@@ -62,6 +62,21 @@ def with_placeholders(tree: PyTree, part: PyTree) -> PyTree:
 def without_placeholders(tree: PyTree) -> PyTree:
     """The inverse of `with_placeholders`."""
     return jax.tree.map(lambda leaf: None if leaf.shape == (0,) else leaf, tree)
+
+
+class _Updates:
+    """A field that is stored, and passed through `jit`, without the zeros that it shows."""
+
+    def __get__(self, round: Any, owner: type) -> PyTree:
+        if round is None:  # So a dataclass learns that there is no default.
+            raise AttributeError("updates")
+        held = vars(round)["updates"]
+        if held is None or len(jax.tree.leaves(held)) == len(jax.tree.leaves(round.params)):
+            return held
+        return with_zeros(round.params, held, np.shape(round.cohort))
+
+    def __set__(self, round: Any, updates: PyTree) -> None:
+        assign(round, updates=without_zeros(updates))
 
 
 @pytree
@@ -88,6 +103,9 @@ class Round:
     codes: UInt32[Array, "m 2"]
     server_state: PyTree = None
 
+    if not TYPE_CHECKING:  # A checker would take it for a default.
+        updates = _Updates()
+
     @property
     def sent(self) -> PyTree:
         """`updates`, with None for the leaves that are frozen or are not floats."""
@@ -102,17 +120,6 @@ class Round:
     def shares(self) -> Float[Array, " m"]:
         """The weights of plain FedAvg: each one's share of the included participants' samples."""
         return trees.shares(self.sizes.astype(float), self.included)
-
-
-def _updates(round: Round) -> PyTree:
-    held = vars(round)["updates"]
-    if held is None or len(jax.tree.leaves(held)) == len(jax.tree.leaves(round.params)):
-        return held
-    return with_zeros(round.params, held, np.shape(round.cohort))
-
-
-# The field is stored, and passed through `jit`, without the zeros that it shows.
-Round.updates = property(_updates, lambda round, new: assign(round, updates=without_zeros(new)))
 
 
 @pytree

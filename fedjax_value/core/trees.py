@@ -1,9 +1,7 @@
-"""Linear algebra on pytrees. A *stack* is a pytree whose leaves share a leading axis.
+"""Conversions and linear algebra on pytrees.
 
-Products ask for full precision, since GPUs otherwise round float32 operands to TF32.
-
-Stacking, scaling or packing such a matrix whole would copy gigabytes. An operand is a list of
-matrices or vectors, which stands for their `vstack`.
+A *stack* is a pytree whose leaves share a leading axis. A *part* of a pytree has None in place of
+some leaves. Products ask for full precision, since GPUs otherwise round float32 operands to TF32.
 """
 
 import functools
@@ -75,9 +73,7 @@ def as_arrays(tree: PyTree) -> PyTree:
 
 def as_inputs(tree: PyTree) -> PyTree:
     """As `as_arrays`, for data: a list is one array, so several inputs are a tuple or a dict."""
-    return as_arrays(
-        _data(lambda leaf: leaf if isinstance(leaf, jax.Array) else as_numpy(leaf), tree)
-    )
+    return as_arrays(_data(lambda x: x if isinstance(x, jax.Array) else as_numpy(x), tree))
 
 
 def as_targets(y: PyTree) -> PyTree:
@@ -131,6 +127,20 @@ def shift(params: PyTree, delta: PyTree) -> PyTree:
         return p if d is None or not is_float(p) else (p + d).astype(jnp.result_type(p))
 
     return jax.tree.map(add, params, delta)
+
+
+def by_name(tree: PyTree, separator: str) -> dict[str, Any]:
+    """The leaves by their paths, such as `params/Dense_0/kernel`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    found = {jax.tree_util.keystr(p, simple=True, separator=separator): leaf for p, leaf in leaves}
+    if len(found) < len(leaves):
+        raise InputError(f"two parameters have the same name, if paths are joined by {separator!r}")
+    return found
+
+
+def zeros(like: PyTree, *leading: int) -> PyTree:
+    """Zeros like these arrays or shapes, with more axes in front."""
+    return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), like)
 
 
 def take(stack: PyTree, index: Any) -> PyTree:
@@ -276,15 +286,19 @@ def shares(weights: Any, among: Any = True) -> Array:
 
 
 def products(left: Sequence[Array], right: Sequence[Array], scale: Any = None) -> Array:
-    """Each row of `left` dotted with each row of `right`, both first divided by `scale`."""
+    """Each row of `left` dotted with each row of `right`, both first divided by `scale`.
+
+    An operand is a list of matrices or vectors, which stands for their `vstack`. It is read in
+    blocks of columns, since stacking or scaling it whole would copy gigabytes.
+    """
 
     def add(total: Any, start: Any, width: int) -> Array:
         a, b = (_columns(operand, start, width) for operand in (left, right))
         a, b = (a, b) if scale is None else (ratio(a, scale), ratio(b, scale))
         return total + matmul(a, b.T)
 
-    zeros = jnp.zeros_like(jax.eval_shape(lambda: add(0, 0, 0)))
-    return _fold(add, zeros, max(zeros.shape), left[0].shape[-1])
+    total = zeros(jax.eval_shape(lambda: add(0, 0, 0)))
+    return _fold(add, total, max(total.shape), left[0].shape[-1])
 
 
 def gram(stack: PyTree, scale: Any = None) -> Float[Array, "n n"]:
@@ -306,9 +320,8 @@ def combined(recipe: Array, operand: Sequence[Array]) -> Array:
     return _fold(write, result, max(recipe.shape), length)
 
 
-def _fold(
-    step: Callable[[Array, Any, int], Array], carry: Array, height: int, length: int
-) -> Array:
+def _fold(step: Callable, carry: Array, height: int, length: int) -> Array:
+    """`carry = step(carry, start, width)` for each block of a matrix's columns."""
     width = max(min(length, _BLOCK // height), 1)
     count, rest = divmod(length, width)
     if count:

@@ -4,21 +4,28 @@ The formulas are those of Reddi et al. (2021) and Hsu et al. (2019), in the form
 Each round's real step is checked against them.
 """
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flwr.app import ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Message
 from flwr.serverapp import strategy as strategies
 from jax.tree_util import Partial
 
 from fedjax_value.core import trees
-from fedjax_value.core.checks import InputError
+from fedjax_value.core.checks import InputError, ValuationWarning, check_range
+from fedjax_value.core.round import Round
+from fedjax_value.models.host import change
 from fedjax_value.models.saved import renamed
 
 Arrays = dict[str, np.ndarray]
+
+# How far, as a share of its length, a round's step may be from the game's without a warning.
+_TOLERANCE = 0.01
 
 
 def as_dict(record: ArrayRecord) -> Arrays:
@@ -38,7 +45,7 @@ def model_of(reply: Message) -> Arrays:
 
 def as_sent(params: Arrays, replies: list[Message]) -> Arrays:
     """Flower's mean makes floats of counters, such as BatchNorm's. They are still no weights."""
-    records = [_named_as(params, only(reply.content.array_records)) for reply in replies]
+    records = [named_as(params, only(reply.content.array_records)) for reply in replies]
 
     def is_counter(key: str) -> bool:
         return all(key in sent and np.dtype(sent[key].dtype).kind in "iu" for sent in records)
@@ -56,18 +63,50 @@ def align(replies: list[Message], params: Arrays) -> None:
         for reply in replies:
             for name, record in [*reply.content.array_records.items()]:
                 with contextlib.suppress(InputError):
-                    reply.content[name] = ArrayRecord(_named_as(params, record))
+                    reply.content[name] = ArrayRecord(named_as(params, record))
 
 
-def form_of(reply: Message, params: Arrays) -> tuple[Any, ...]:
+def usable(replies: list[Message], params: Arrays, size_key: str, number: int) -> list[Message]:
+    """Those without a `fault` and in the commonest form, by node id. The others are warned of."""
+    replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+    faults = [fault(reply, params, size_key) for reply in replies]
+    forms = [() if why else _form(r, params) for r, why in zip(replies, faults, strict=True)]
+    counts: dict[Any, int] = collections.Counter(filter(None, forms))
+    # Between two that are as common, the one with more arrays has lost none.
+    usual = max(counts, key=lambda form: (counts[form], len(form[0][1])), default=None)
+    for reply, why, form in zip(replies, faults, forms, strict=True):
+        if form != usual:
+            why = why or "its records, arrays or metrics are named otherwise than the other nodes'"
+            text = f"round {number}: node {reply.metadata.src_node_id} excluded: {why}"
+            warnings.warn(text, ValuationWarning, stacklevel=3)
+    return [reply for reply, form in zip(replies, forms, strict=True) if form == usual]
+
+
+def fault(reply: Message, params: Arrays, size_key: str, by_name: bool = True) -> str | None:
+    """Why a reply cannot be averaged, if so. `by_name` asks that `params` has all its arrays."""
+    try:
+        model = named_as(params, model_of(reply)) if by_name else model_of(reply)
+        if np.shape(size := only(reply.content.metric_records).get(size_key, [])) != ():
+            raise InputError(f"its reply has no single number {size_key}")
+        check_range(f"its {size_key}", size, 0, open_low=True)
+    except InputError as error:
+        return str(error)
+    for name, array in model.items():  # A mask may hold −inf from the start.
+        old = params.get(name, np.zeros(()))
+        if not (np.isfinite(array) | (old.shape == array.shape and array == old)).all():
+            return "its model is not finite"
+    return None
+
+
+def _form(reply: Message, params: Arrays) -> tuple[Any, ...]:
     """The names of its records and of what they hold, which Flower needs all replies to share."""
-    arrays = [(name, _named_as(params, own)) for name, own in reply.content.array_records.items()]
+    arrays = [(name, named_as(params, held)) for name, held in reply.content.array_records.items()]
     records = *arrays, *reply.content.metric_records.items()
     return tuple((name, frozenset(record)) for name, record in records)
 
 
-def _named_as(params: Arrays, record: ArrayRecord) -> dict[str, Any]:
-    return renamed("its reply", record, params)
+def named_as(params: Arrays, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return renamed("its reply", arrays, params)
 
 
 def only(records: Any) -> Any:
@@ -95,11 +134,10 @@ def check_strategy(strategy: Any) -> None:
 def takes_mean(strategy: Any) -> bool:
     """Whether Flower's own code averages the replies, so that a bad one ends or spoils the run."""
     *wrappers, inner = map(type, layers(strategy))
-    means = [
-        kind.aggregate_train for kind in (strategies.FedAvg, strategies.FedAvgM, *_SECOND_MOMENTS)
-    ]
-    own = all(kind.__module__.startswith("flwr.") for kind in wrappers)
-    return own and getattr(inner, "aggregate_train", None) in means
+    kinds = strategies.FedAvg, strategies.FedAvgM, *_SECOND_MOMENTS
+    means = [kind.aggregate_train for kind in kinds]
+    built_in = all(kind.__module__.startswith("flwr.") for kind in wrappers)
+    return built_in and getattr(inner, "aggregate_train", None) in means
 
 
 def size_key(strategy: Any) -> str:
@@ -112,6 +150,26 @@ def is_private(strategy: Any) -> bool:
     """Whether it adds noise for differential privacy, by one of Flower's own wrappers."""
     kinds = (kind for inner in layers(strategy) for kind in type(inner).__mro__)
     return any(kind.__name__.startswith("DifferentialPrivacy") for kind in kinds)
+
+
+def is_step(new: Arrays, old: Arrays, round: Round, weights: np.ndarray, step: Any) -> bool:
+    """Whether the round's game, with these weights and this server's `step`, leads to `new`."""
+    shares = np.pad(weights / (weights.sum() or 1), (0, len(round.cohort) - len(weights)))
+    expected, gap, allowed = change(shares, round.sent, step), 0, 0
+    for key, leaf in new.items():
+        comparable = key in old and leaf.shape == old[key].shape and np.isfinite(leaf).all()
+        if comparable and trees.is_float(round.params[key]):
+            move = np.asarray(0 if expected[key] is None else expected[key])
+            gap += np.sum((leaf - old[key] - move) ** 2)
+            allowed += np.sum((1e-6 * old[key]) ** 2) + _TOLERANCE**2 * np.sum(move**2)
+    return not gap > allowed
+
+
+def scaled(new: Arrays, old: Arrays, factor: float) -> ArrayRecord:
+    """The model that is so many times as far from `old` as `new` is."""
+    changed = (key for key in new if not np.array_equal(new[key], old[key]))
+    new = new | {key: old[key] + factor * (new[key] - old[key]) for key in changed}
+    return ArrayRecord({key: Array(np.asarray(leaf)) for key, leaf in new.items()})
 
 
 def next_step(strategy: Any, params: Arrays, server_round: int) -> Partial | None:

@@ -1,6 +1,5 @@
 """The strategy that wraps another, and values its rounds."""
 
-import collections
 import contextlib
 import dataclasses
 import warnings
@@ -9,7 +8,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedXgbBagging, FedXgbCyclic, Result, Strategy
 
@@ -19,18 +18,16 @@ from fedjax_value.core.metrics import Metric, accuracy
 from fedjax_value.core.objective import as_validation
 from fedjax_value.core.round import Estimate, Round
 from fedjax_value.flower import servers
-from fedjax_value.flower.servers import Arrays, align, as_dict, as_sent, form_of, model_of, only
+from fedjax_value.flower.servers import Arrays, as_dict, only
 from fedjax_value.games.base import require
 from fedjax_value.games.external import ExternalModel
-from fedjax_value.models.host import change, is_a
+from fedjax_value.models.host import is_a
 from fedjax_value.models.saved import renamed
 from fedjax_value.training.fedavg import State, Stream
 from fedjax_value.training.methods import named
 from fedjax_value.training.outside import gather_round, trimmed, trimmed_round
 from fedjax_value.training.valuation import Ledger, Policy, Tracker, Valuation, as_valuation
 
-# How far, as a share of its length, a round's step may be from the game's unremarked.
-_TOLERANCE = 0.01
 _HOOKS = ("configure_train", "aggregate_train")
 _NO_WEIGHTS = "its rounds average no weights, so they cannot be valued: use value_nodes"
 
@@ -90,18 +87,17 @@ class ValuedStrategy(Strategy):
         if policy and policy.proximal is not None:
             raise InputError("FedProx runs on the nodes: wrap Flower's own FedProx strategy")
         self.strategy, self.apply, self.method, self.metric = strategy, apply, method, metric
-        self.validation = (
-            validation if host or is_a(apply, "torch.Module") else as_validation(validation)
-        )
+        on_host = host or is_a(apply, "torch.Module")
+        self.validation = validation if on_host else as_validation(validation)
         self.policy, self.host, self.seed = policy or Policy(), host, seed
         self._tracker = Tracker(self._valuation(), None, Ledger.start([], beta=beta), {})
         self._has_policy = policy is not None
         self._step: Any = None
         self.history: dict[int, tuple[tuple[int, ...], Estimate]] = {}
         self._past: list[tuple[Round, Estimate | None]] = []
-        self._memory: Any = None
+        self._policy_state: Any = None
         self._params: Arrays = {}
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._hooks: dict[str, Any] = {}
         self._open: int | None = None  # The round that is configured, and not yet aggregated.
 
@@ -127,10 +123,10 @@ class ValuedStrategy(Strategy):
 
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
         """Flower's loop; or the inner strategy's own, whose hooks meanwhile lead through ours."""
-        own = getattr(self.strategy, "start", Strategy.start)
-        if getattr(own, "__func__", own) is Strategy.start:
+        start = getattr(self.strategy, "start", Strategy.start)
+        if getattr(start, "__func__", start) is Strategy.start:
             return super().start(grid, *arguments, **options)
-        held, watched = vars(self.strategy), cast(Grid, _Watched(grid, self._check_open))
+        held, watched = vars(self.strategy), cast(Grid, _WatchedGrid(grid, self._check_open))
         earlier = {name: held[name] for name in _HOOKS if name in held}
         self._hooks, self._open = {name: getattr(self.strategy, name) for name in _HOOKS}, None
         held.update({name: getattr(self, name) for name in _HOOKS})
@@ -157,9 +153,8 @@ class ValuedStrategy(Strategy):
         # No later hook is given the model that a round began at. If the nodes send back only some
         # arrays, the inner strategy forgets the rest.
         self._close()
-        self._params = (
-            self._params | self._model_of(arrays) if server_round > 1 else as_dict(arrays)
-        )
+        first = server_round <= 1
+        self._params = as_dict(arrays) if first else self._params | self._model_of(arrays)
         if self._params and not self._past and not any(map(trees.is_float, self._params.values())):
             raise InputError(f"the model has no array of floats: {_NO_WEIGHTS}")
         configure = self._inner("configure_train")
@@ -169,34 +164,34 @@ class ValuedStrategy(Strategy):
         connected = set(grid.get_node_ids())
         self._enrol(sampled | connected)
         clock = self._clock(server_round)
-        chosen = (
-            self.policy.select(self._memory, clock.round, clock.select_key) if messages else None
-        )
-        if chosen is None:
+        now = self._policy_state, clock.round, clock.select_key
+        if not messages or (chosen := self.policy.select(*now)) is None:
             return messages
         wanted = {node for node, mark in zip(self.ledger.ids, chosen.tolist(), strict=True) if mark}
         if wanted & connected - sampled:
-            self._once("the policy chose nodes that the strategy did not sample: let it sample all")
+            self._warn("the policy chose nodes that the strategy did not sample: let it sample all")
         return [message for message in messages if message.metadata.dst_node_id in wanted]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message], *more: Any, **named: Any
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Value the replies, and only then hand them on, since a wrapper may overwrite them."""
-        replies, before = list(replies), (self._tracker, self._memory)
+        replies, before = list(replies), (self._tracker, self._policy_state)
         answers, self._open = [reply for reply in replies if not reply.has_error()], None
         if guarded := self._has_policy or servers.takes_mean(self.strategy):
-            align(answers, self._params)
-        sound = self._sound(server_round, answers)
+            servers.align(answers, self._params)
+        size_key = servers.size_key(self.strategy)
+        sound = servers.usable(answers, self._params, size_key, server_round)
 
-        def handed_on(counted: list[Message]) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        def aggregated(counted: list[Message]) -> tuple[ArrayRecord | None, MetricRecord | None]:
             """In the order of their arrival, on which a sum's rounding depends."""
             kept = [r for r in replies if r.has_error() or any(r is each for each in counted)]
             aggregate = self._inner("aggregate_train")
             return aggregate(server_round, kept if guarded else replies, *more, **named)
 
         if not sound:  # If all differ from the global model, that may be the app's way.
-            return handed_on([reply for reply in answers if self._fault(reply, model_of) is None])
+            faults = (servers.fault(r, self._params, size_key, by_name=False) for r in answers)
+            return aggregated([r for r, why in zip(answers, faults, strict=True) if not why])
         try:
             round, estimate = self._valued(server_round, sound)
         except Exception as error:  # The user's model can raise anything.
@@ -204,30 +199,30 @@ class ValuedStrategy(Strategy):
                 raise
             text = f"round {server_round} is not valued: {type(error).__name__}: {error}"
             warnings.warn(text, ValuationWarning, stacklevel=2)
-            return handed_on(sound)
+            return aggregated(sound)
         padded = round
         round = round if self._has_policy else dataclasses.replace(round, updates=None)
         round = trimmed_round(round, len(sound))
-        self._memory = self.policy.update(self._memory, round, estimate)
+        self._policy_state = self.policy.update(self._policy_state, round, estimate)
 
-        given = self.policy.weigh(self._memory, round, estimate)
+        given = self.policy.weigh(self._policy_state, round, estimate)
         weights = np.asarray(round.sizes if given is None else given, float)
         check_range("the policy's weights", weights, 0)
         if given is not None:
             for reply, weight in zip(sound, weights.tolist(), strict=True):
-                only(reply.content.metric_records)[servers.size_key(self.strategy)] = weight
+                only(reply.content.metric_records)[size_key] = weight
         counted = [reply for reply, weight in zip(sound, weights, strict=True) if weight]
-        arrays, metrics = handed_on(counted)
+        arrays, metrics = aggregated(counted)
         if counted and arrays is None:  # As differential privacy does when a node has failed.
-            self._tracker, self._memory = before
+            self._tracker, self._policy_state = before
             return None, metrics
         self._past.append((dataclasses.replace(round, params=None, updates=None), estimate))
         if estimate is not None:
             self.history[server_round] = tuple(r.metadata.src_node_id for r in sound), estimate
         if arrays is not None:
-            self._compare(arrays, padded, weights)
+            self._check_step(arrays, padded, weights)
             if given is not None and not self.policy.relative:
-                arrays = self._stretched(self._model_of(arrays), float(weights.sum()))
+                arrays = servers.scaled(self._model_of(arrays), self._params, float(weights.sum()))
         return arrays, metrics
 
     def configure_evaluate(self, *arguments: Any, **named: Any) -> Iterable[Message]:
@@ -254,7 +249,7 @@ class ValuedStrategy(Strategy):
 
     def _close(self) -> None:
         if self._open is not None:
-            self._once("a round is not valued, since self.aggregate_train was never called for it")
+            self._warn("a round is not valued, since self.aggregate_train was never called for it")
         self._open = None
 
     def _model_of(self, arrays: ArrayRecord) -> Arrays:
@@ -276,9 +271,9 @@ class ValuedStrategy(Strategy):
         else:
             blank = self.ledger.enrolled(new)
             self._tracker = Tracker.start(self._tracker.valuation, self._params, blank)
-        self._memory = self.policy.init(self.ledger.ids)
+        self._policy_state = self.policy.init(self.ledger.ids)
         for round, estimate in self._past:
-            self._memory = self.policy.update(self._memory, round, estimate)
+            self._policy_state = self.policy.update(self._policy_state, round, estimate)
 
     def _valuation(self) -> Valuation:
         if isinstance(method := self.method, Valuation):
@@ -295,91 +290,39 @@ class ValuedStrategy(Strategy):
     def _valued(self, server_round: int, replies: list[Message]) -> tuple[Round, Estimate | None]:
         round, clock = self._round(server_round, replies), self._clock(server_round)
         self._step = servers.next_step(self.strategy, round.params, server_round)
-        if not (self._tracker.valuation.follows or self.policy.scores(self._memory, clock.round)):
+        follows = self._tracker.valuation.follows
+        if not (follows or self.policy.scores(self._policy_state, clock.round)):
             return round, None
         self._tracker, found = self._tracker.update(round, clock.round_key(Stream.VALUE))
         return round, next((trimmed(each, len(replies)) for each in found.values()), None)
 
-    def _sound(self, server_round: int, replies: list[Message]) -> list[Message]:
-        """Those that are usable and in the commonest form, by node id. The others are named."""
-        replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        usable = []
-        for reply in replies:
-            if why := self._fault(reply, self._model):
-                _exclude(server_round, reply, why)
-            else:
-                usable.append(reply)
-        forms = collections.Counter(form_of(reply, self._params) for reply in usable)
-        # Between two that are as common, the one with more arrays has lost none.
-        usual = max(forms, key=lambda form: (forms[form], len(form[0][1])), default=None)
-        for reply in usable:
-            if form_of(reply, self._params) != usual:
-                why = "its records, arrays or metrics are named otherwise than the other nodes'"
-                _exclude(server_round, reply, why)
-        return [reply for reply in usable if form_of(reply, self._params) == usual]
-
-    def _model(self, reply: Message) -> Arrays:
-        return renamed("its reply", model_of(reply), self._params)
-
-    def _fault(self, reply: Message, read: Callable[[Message], Arrays]) -> str | None:
-        try:
-            model, key = read(reply), servers.size_key(self.strategy)
-            if np.shape(size := only(reply.content.metric_records).get(key, [])) != ():
-                raise InputError(f"its reply has no single number {key}")
-            check_range(f"its {key}", size, 0, open_low=True)
-        except InputError as error:
-            return str(error)
-        for name, array in model.items():  # A mask may hold −inf from the start.
-            old = self._params.get(name, np.zeros(()))
-            if not (np.isfinite(array) | (old.shape == array.shape and array == old)).all():
-                return "its model is not finite"
-        return None
-
     def _round(self, server_round: int, replies: list[Message]) -> Round:
         cohort = self.ledger.positions(reply.metadata.src_node_id for reply in replies)
-        sizes = [
-            only(reply.content.metric_records)[servers.size_key(self.strategy)] for reply in replies
-        ]
-        params = as_sent(self._params, replies)
-        # A user's own function of the game may count on having one player for each reply.
-        options = {
-            "load": lambda reply: dict.fromkeys(params) | self._model(reply),
-            "pad": not callable(self.method),
-        }
-        parts = sizes, cohort, self.ledger.roster, server_round - 1
-        return gather_round(params, replies, *parts, **options)
+        size_key, params = servers.size_key(self.strategy), servers.as_sent(self._params, replies)
+        sizes = [only(reply.content.metric_records)[size_key] for reply in replies]
 
-    def _compare(self, arrays: ArrayRecord, round: Round, weights: np.ndarray) -> None:
-        new, old = self._model_of(arrays), self._params
-        new = {
-            key: leaf for key, leaf in new.items() if key in old and leaf.shape == old[key].shape
-        }
-        shares = np.pad(weights / (weights.sum() or 1), (0, len(round.cohort) - len(weights)))
-        expected = change(shares, round.sent, self._step)
-        finite = (key for key in new if np.isfinite(new[key]).all())
-        floats = (key for key in finite if trees.is_float(round.params[key]))
-        steps = {key: np.asarray(0 if expected[key] is None else expected[key]) for key in floats}
-        gap = sum(np.sum((new[k] - self._params[k] - step) ** 2) for k, step in steps.items())
-        rounding = sum(np.sum((1e-6 * self._params[key]) ** 2) for key in steps)
-        if gap > rounding + _TOLERANCE**2 * sum(np.sum(step**2) for step in steps.values()):
-            self._once(
+        def load(reply: Message) -> dict[str, Any]:
+            return dict.fromkeys(params) | servers.named_as(params, servers.model_of(reply))
+
+        parts = sizes, cohort, self.ledger.roster, server_round - 1
+        # A user's function of the game may count on having one player for each reply.
+        return gather_round(params, replies, *parts, load=load, pad=not callable(self.method))
+
+    def _check_step(self, arrays: ArrayRecord, round: Round, weights: np.ndarray) -> None:
+        if not servers.is_step(self._model_of(arrays), self._params, round, weights, self._step):
+            self._warn(
                 f"{type(self.strategy).__name__} does not take the weighted mean of the replies, "
                 "so the values describe an aggregate other than the real one"
             )
 
-    def _stretched(self, new: Arrays, factor: float) -> ArrayRecord:
-        old, moved = self._params, dict(new)
-        for key in (key for key in new if not np.array_equal(new[key], old[key])):
-            moved[key] = old[key] + factor * (new[key] - old[key])
-        return ArrayRecord({key: Array(np.asarray(leaf)) for key, leaf in moved.items()})
-
-    def _once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _warn(self, text: str) -> None:
+        """Each warning is given once."""
+        if text not in self._warned:
+            self._warned.add(text)
             warnings.warn(text, ValuationWarning, stacklevel=3)
 
 
-class _Watched:
+class _WatchedGrid:
     """A grid that calls `check` before it sends nodes anything to train."""
 
     def __init__(self, grid: Grid, check: Callable[[], None]) -> None:
@@ -395,8 +338,3 @@ class _Watched:
             return found(messages, *arguments, **options)
 
         return checked if name in ("send_and_receive", "push_messages") else found
-
-
-def _exclude(server_round: int, reply: Message, why: str) -> None:
-    text = f"round {server_round}: node {reply.metadata.src_node_id} excluded: {why}"
-    warnings.warn(text, ValuationWarning, stacklevel=3)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvgM, FedYogi, Strategy
 
@@ -82,9 +82,11 @@ def value_nodes(
         config["first model"] = fingerprint(first)
         options["checkpoint"] = as_checkpoint(options["checkpoint"]).including(**config)
 
-    def run(nodes: _Among, rounds: int, share: float | None = None) -> ArrayRecord:
-        own = copy.deepcopy(strategy)
-        for inner in servers.layers(own):
+    def run(nodes: _CoalitionGrid, rounds: int, share: float | None = None) -> ArrayRecord:
+        held = (part for layer in servers.layers(strategy) for part in vars(layer).values())
+        records = {id(part): _copied(part) for part in held if isinstance(part, ArrayRecord)}
+        fresh = copy.deepcopy(strategy, records)
+        for inner in servers.layers(fresh):
             settings = vars(inner)
             for name in settings.keys() & {"min_train_nodes", "min_available_nodes"}:
                 settings[name] = max(min(settings[name], len(nodes.members)), 1)
@@ -95,10 +97,10 @@ def value_nodes(
                 settings["fraction_train"] = share
         narrowed: Any = nodes
         named = {"timeout": timeout, "train_config": copy.deepcopy(train_config)}
-        return own.start(narrowed, copy.deepcopy(arrays), rounds, **named).arrays
+        return fresh.start(narrowed, _copied(arrays), rounds, **named).arrays
 
     if sizes is None:
-        everybody = _Among(grid, sorted(grid.get_node_ids()), like)
+        everybody = _CoalitionGrid(grid, sorted(grid.get_node_ids()), like)
         if not everybody.members:
             raise InputError("no node is connected: wait for them first")
         check_study(len(everybody.members), trainings)
@@ -114,14 +116,14 @@ def value_nodes(
         return ExternalModel(apply, first | dict(found), host).predict
 
     def train(members: np.ndarray, seed: int = 0) -> Any:
-        nodes = _Among(grid, [ids[place] for place in np.flatnonzero(members)], like)
+        nodes = _CoalitionGrid(grid, [ids[place] for place in np.flatnonzero(members)], like)
         if not (found := run(nodes, num_rounds)):
             raise InputError("the strategy gave no model")
         samples[members.tobytes(), seed] = sum(sizes[node] for node in nodes.asked)
         return model(as_dict(found))
 
-    own = {"trainings": trainings, "metric": metric, "ids": ids, "x_val": validation[0]}
-    own |= {"start": model({})}
+    given = {"trainings": trainings, "metric": metric, "ids": ids, "x_val": validation[0]}
+    given |= {"start": model({})}
     counts = np.array([sizes[node] for node in ids])
 
     def cost(members: np.ndarray, seed: int) -> float:
@@ -132,11 +134,16 @@ def value_nodes(
         expected = num_rounds * counts[members].sum() * drawn / count
         return samples.get((members.tobytes(), seed), expected)
 
-    study = _Metered(cost, counts, validation[1], jax.random.key(0), **own | options)
+    study = _CostedStudy(cost, counts, validation[1], jax.random.key(0), **given | options)
     if trained is not None:
         study.tell(counts > 0, model(as_dict(trained)))
     study.complete(train)
     return ClientValues.of(study, strategy=type(strategy).__name__, rounds=num_rounds)
+
+
+def _copied(record: ArrayRecord) -> ArrayRecord:
+    """An array that a real grid has sent holds views of its bytes, which `deepcopy` refuses."""
+    return ArrayRecord({k: Array(a.dtype, a.shape, a.stype, a.data) for k, a in record.items()})
 
 
 def _settings(strategy: Any, train_config: ConfigRecord | None) -> dict[str, Any]:
@@ -145,12 +152,12 @@ def _settings(strategy: Any, train_config: ConfigRecord | None) -> dict[str, Any
     found = {"strategy": " of ".join(type(layer).__name__ for layer in layers)}
     for depth, layer in enumerate(layers):
         for name in vars(layer).keys() - _STATE - _IDLE:
-            found[f"{'inner ' * depth}strategy's {name}"] = _seen(vars(layer)[name])
+            found[f"{'inner ' * depth}strategy's {name}"] = _as_setting(vars(layer)[name])
     config = {name: value for name, value in (train_config or {}).items() if name not in _IDLE}
-    return found | {"train_config": _seen(config)}
+    return found | {"train_config": _as_setting(config)}
 
 
-def _seen(value: Any, depth: int = 3) -> Any:
+def _as_setting(value: Any, depth: int = 3) -> Any:
     """A setting as JSON that is the same in every process."""
     if isinstance(value, np.ndarray | np.generic | bytes):
         return value.item() if isinstance(value, np.number) else fingerprint(np.asarray(value))
@@ -159,18 +166,16 @@ def _seen(value: Any, depth: int = 3) -> Any:
     if dataclasses.is_dataclass(value):
         value = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     if depth and isinstance(value, Mapping):
-        return {str(key): _seen(part, depth - 1) for key, part in value.items()}
+        return {str(key): _as_setting(part, depth - 1) for key, part in value.items()}
     if depth and isinstance(value, list | tuple):
-        return [_seen(part, depth - 1) for part in value]
+        return [_as_setting(part, depth - 1) for part in value]
     return signature(kind=type(value).__name__, **described(code=value))
 
 
-class _Metered(WholeRunStudy):
+class _CostedStudy(WholeRunStudy):
     """A study whose trainings cost `cost(members, seed)`, over that of everybody's."""
 
-    def __init__(
-        self, cost: Callable[[np.ndarray, int], float], *given: Any, **options: Any
-    ) -> None:
+    def __init__(self, cost: Callable, *given: Any, **options: Any) -> None:
         self._cost, self._costs = cost, {}
         super().__init__(*given, **options)
 
@@ -183,7 +188,7 @@ class _Metered(WholeRunStudy):
         return float(sum(self._costs.values()) / self._cost(self.sizes > 0, 0))
 
 
-class _Among:
+class _CoalitionGrid:
     """A grid that has only these nodes, and on which all of them must answer.
 
     With `like`, replies that differ in their wrappers' prefixes are given its names.

@@ -1,10 +1,4 @@
-"""The one coalition evaluator: it builds JAX models from a stack of updates, and scores them.
-
-A leave-one-out model differs little from the full coalition's. So the rows are taken in order of
-their margin there, and the rest are skipped once their margin is well above every change seen.
-That is a rule of thumb, not a proof. It suits convolutional networks, in which a change of the
-weights moves every row; a change to one row of an embedding would go unnoticed.
-"""
+"""The one coalition evaluator: it builds JAX models from a stack of updates, and scores them."""
 
 import dataclasses
 import functools
@@ -18,7 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from fedjax_value.accel import first_layer
-from fedjax_value.accel.rewrite import convolves
+from fedjax_value.accel.rewrite import primitives
 from fedjax_value.core import labels, metrics, trees
 from fedjax_value.core.batching import batched_map, map_rows
 from fedjax_value.core.checks import InputError
@@ -29,61 +23,13 @@ from fedjax_value.core.objective import Objective
 from fedjax_value.core.records import STATIC, Static, pytree
 from fedjax_value.core.trees import PyTree
 
-METRICS = (metrics.accuracy, metrics.balanced_accuracy)
-"""The metrics that depend only on which labels are met."""
-
-_BLOCK = 40
-FEWEST_ROWS = 5 * _BLOCK
+# These depend only on which labels are met.
+_HIT_METRICS = (metrics.accuracy, metrics.balanced_accuracy)
+_BLOCK = 40  # Rows.
 # A row is skipped if its margin is this many times the largest change of a margin so far.
 _SAFETY = 2.0
 _MOST_HELD = 2**27
 _MOST_ROWS = 128
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class Known:
-    """A model's outputs, and the rows in blocks of rising margin, with those margins."""
-
-    outputs: Float[Array, "rows classes"]
-    blocks: Int[Array, "blocks size"]
-    margins: Float[Array, "blocks size"]
-
-    @staticmethod
-    def of(outputs: Array, y: Array) -> "Known":
-        """From the outputs on the whole validation set."""
-        margins, count = _margins(outputs, y), math.ceil(len(y) / _BLOCK)
-        order = jnp.argsort(jnp.nan_to_num(abs(margins), nan=0))
-        blocks = jnp.pad(order, (0, count * _BLOCK - len(y)), mode="edge").reshape(count, -1)
-        return Known(outputs, blocks, margins[blocks])
-
-    def near(self, forward: Callable[[PyTree], Any], x: PyTree, y: Array) -> Array:
-        """Outputs with the verdicts of `forward(x)`. Skipped rows keep the known ones."""
-
-        def in_reach(carry: tuple[Array, Array, Array]) -> Array:
-            block, largest, _ = carry
-            safe = abs(self.margins[block, 0]) > _SAFETY * largest  # Never, after a NaN.
-            return (block < len(self.blocks)) & ((block == 0) | ~safe)
-
-        def evaluate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            block, largest, outputs = carry
-            rows = self.blocks[block]
-            found = forward(trees.take(x, rows))
-            changes = jnp.where(
-                y[rows] >= 0, abs(_margins(found, y[rows]) - self.margins[block]), 0
-            )
-            return block + 1, jnp.maximum(largest, changes.max()), outputs.at[rows].set(found)
-
-        start = jnp.zeros((), int), jnp.zeros((), self.margins.dtype), self.outputs
-        return jax.lax.while_loop(in_reach, evaluate, start)[2]
-
-
-def _margins(outputs: Array, y: Array) -> Array:
-    """How far the label's logit is above the best other. An ignored label's is infinite."""
-    logits, y = labels.labelled(outputs, y)
-    logits, own = trees.widen(logits), y[:, None] == jnp.arange(logits.shape[-1])
-    margins = jnp.where(own, logits, 0).sum(1) - jnp.where(own, -jnp.inf, logits).max(1)
-    return jnp.where(y >= 0, margins, jnp.inf)
 
 
 @pytree
@@ -118,20 +64,15 @@ class Evaluator:
         execution = self.execution
         if execution.on_cpu:
             # Even there, wide products beat one for each client, if they stay in the cache.
-            execution = dataclasses.replace(
-                execution, mode="vmap", memory=min(execution.budget, 2**28)
-            )
-        own, matrices[position] = matrices[position], None
-        outputs = None if own is None else batched_map(Partial(_bounded, product), own, execution)
-        return dataclasses.replace(
-            self,
-            base=(params, product(leaves[position])),
-            stack=(structure.unflatten(matrices), outputs),
-        )
+            memory = min(execution.budget, 2**28)
+            execution = dataclasses.replace(execution, mode="vmap", memory=memory)
+        first, matrices[position] = matrices[position], None
+        if first is not None:
+            first = batched_map(Partial(_bounded, product), first, execution)
+        base, stack = (params, product(leaves[position])), (structure.unflatten(matrices), first)
+        return dataclasses.replace(self, base=base, stack=stack)
 
-    def mixtures(
-        self, weigh: Callable, recipes: PyTree, needed: Array | None, keep: bool
-    ) -> PyTree:
+    def mixtures(self, weigh: Callable, recipes: PyTree, needed: Any, keep: bool) -> PyTree:
         """Score the mixtures whose weights `weigh` makes from each chunk of `recipes`.
 
         With `keep`, each model's outputs come beside its value.
@@ -146,7 +87,7 @@ class Evaluator:
             return self._run(build, recipes, needed, keep)
         whole, near = _cut((recipes, needed), len(shares))
         values, outputs = self._run(build, *whole, keep=True)
-        score = Partial(Evaluator._value_near, self, _last_known(outputs, self.validation[1]))
+        score = Partial(Evaluator._value_near, self, _reference(outputs, self.validation[1]))
         others = batched_map(score, near[0], self.execution, prepare=build, cost=near[1])
         return jnp.concatenate([values, others])
 
@@ -158,9 +99,9 @@ class Evaluator:
         outputs = map_rows(*self._forward(item), self.execution)
         return scored(self.metric, True, self.validation[1], outputs, item[1])
 
-    def _value_near(self, known: Known, item: tuple[PyTree, Array]) -> Array:
+    def _value_near(self, full: "_Reference", item: tuple[PyTree, Array]) -> Array:
         y = self.validation[1]
-        return scored(self.metric, False, y, known.near(*self._forward(item), y), item[1])
+        return scored(self.metric, False, y, full.near(*self._forward(item), y), item[1])
 
     def _forward(self, item: tuple[PyTree, Array]) -> tuple[Callable, PyTree]:
         """A coalition's model as a function of some rows, and all those rows."""
@@ -180,29 +121,6 @@ class Evaluator:
 
     def _value(self, item: tuple[PyTree, Array]) -> Array:
         return self._observation(item)[0]
-
-
-@jax.jit
-def _skips_rows(evaluator: Evaluator) -> Static:
-    execution, (x, y), params = evaluator.execution, evaluator.validation, evaluator.base[0]
-    if not (execution.on_cpu and execution.skip_rows and evaluator.metric in METRICS):
-        return Static(False)
-    traced, outputs = jax.make_jaxpr(evaluator.model.apply, return_shape=True)(params, x)
-    if y.ndim != 1 or getattr(outputs, "ndim", 0) != 2:
-        return Static(False)
-    # The outputs of the models that are evaluated whole are held for a moment.
-    small = trees.length(evaluator.stack) * trees.num_bytes(outputs) <= _MOST_HELD
-    return Static(small and len(y) >= FEWEST_ROWS and convolves(traced.jaxpr))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _cut(stack: PyTree, last: int) -> tuple[PyTree, PyTree]:
-    return trees.take(stack, slice(-last)), trees.take(stack, slice(-last, None))
-
-
-@jax.jit
-def _last_known(outputs: Array, y: Array) -> Known:
-    return Known.of(outputs[-1], y)
 
 
 @jax.jit
@@ -236,9 +154,7 @@ def _mix(stack: PyTree, weigh: Callable, recipes: PyTree) -> tuple[PyTree, Array
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _from_one_total(
-    stack: PyTree, shares: Array, solo: bool, rest: bool
-) -> tuple[PyTree, PyTree, Array]:
+def _from_one_total(stack: PyTree, shares: Array, solo: bool, rest: bool) -> tuple[Any, ...]:
     """Write each extreme coalition as one update and one total.
 
     Taking a dominant term back out of a total would leave only rounding error. So the total is
@@ -266,10 +182,81 @@ def _combine(stack: PyTree, totals: PyTree, recipes: tuple[Array, Array]) -> tup
     clients, factors = recipes
 
     def delta(update: Array, total: Array) -> Array:
-        own, others, top = (trees.along_rows(factor, update) for factor in factors.T)
-        return own * update[clients] + others * total[0] + top * total[1]
+        single, others, top = (trees.along_rows(factor, update) for factor in factors.T)
+        return single * update[clients] + others * total[0] + top * total[1]
 
     return jax.tree.map(delta, stack, totals), factors.any(1)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reference:
+    """A model's outputs, and the rows in blocks of rising margin, with those margins.
+
+    A leave-one-out model differs little from the full coalition's. So the rows are taken in order
+    of their margin there, and the rest are skipped once their margin is well above every change
+    seen. That is a rule of thumb, not a proof. It suits convolutional networks, in which a change
+    of the weights moves every row; a change to one row of an embedding would go unnoticed.
+    """
+
+    outputs: Float[Array, "rows classes"]
+    blocks: Int[Array, "blocks size"]
+    margins: Float[Array, "blocks size"]
+
+    def near(self, forward: Callable[[PyTree], Any], x: PyTree, y: Array) -> Array:
+        """Outputs with the verdicts of `forward(x)`. Skipped rows keep the known ones."""
+
+        def in_reach(carry: tuple[Array, Array, Array]) -> Array:
+            block, largest, _ = carry
+            safe = abs(self.margins[block, 0]) > _SAFETY * largest  # Never, after a NaN.
+            return (block < len(self.blocks)) & ((block == 0) | ~safe)
+
+        def evaluate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            block, largest, outputs = carry
+            rows = self.blocks[block]
+            found = forward(trees.take(x, rows))
+            changes = abs(_margins(found, y[rows]) - self.margins[block])
+            largest = jnp.maximum(largest, jnp.where(y[rows] >= 0, changes, 0).max())
+            return block + 1, largest, outputs.at[rows].set(found)
+
+        start = jnp.zeros((), int), jnp.zeros((), self.margins.dtype), self.outputs
+        return jax.lax.while_loop(in_reach, evaluate, start)[2]
+
+
+def _margins(outputs: Array, y: Array) -> Array:
+    """How far the label's logit is above the best other. An ignored label's is infinite."""
+    logits, y = labels.labelled(outputs, y)
+    logits, label = trees.widen(logits), y[:, None] == jnp.arange(logits.shape[-1])
+    margins = jnp.where(label, logits, 0).sum(1) - jnp.where(label, -jnp.inf, logits).max(1)
+    return jnp.where(y >= 0, margins, jnp.inf)
+
+
+@jax.jit
+def _skips_rows(evaluator: Evaluator) -> Static:
+    execution, (x, y), params = evaluator.execution, evaluator.validation, evaluator.base[0]
+    if not (execution.on_cpu and execution.skip_rows and evaluator.metric in _HIT_METRICS):
+        return Static(False)
+    traced, outputs = jax.make_jaxpr(evaluator.model.apply, return_shape=True)(params, x)
+    if y.ndim != 1 or getattr(outputs, "ndim", 0) != 2:
+        return Static(False)
+    # The outputs of the models that are evaluated whole are held for a moment.
+    small = trees.length(evaluator.stack) * trees.num_bytes(outputs) <= _MOST_HELD
+    convolves = "conv_general_dilated" in primitives(traced.jaxpr)
+    return Static(small and len(y) >= 5 * _BLOCK and convolves)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cut(stack: PyTree, last: int) -> tuple[PyTree, PyTree]:
+    return trees.take(stack, slice(-last)), trees.take(stack, slice(-last, None))
+
+
+@jax.jit
+def _reference(outputs: Array, y: Array) -> _Reference:
+    """From the last of a stack of outputs on the whole validation set."""
+    margins, count = _margins(outputs[-1], y), math.ceil(len(y) / _BLOCK)
+    order = jnp.argsort(jnp.nan_to_num(abs(margins), nan=0))
+    blocks = jnp.pad(order, (0, count * _BLOCK - len(y)), mode="edge").reshape(count, -1)
+    return _Reference(outputs[-1], blocks, margins[blocks])
 
 
 @jax.jit

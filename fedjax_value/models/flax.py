@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
-import itertools
+import uuid
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ _MODE_ARGUMENTS = {
     "use_running_average": False,
 }
 
-_TRACES = itertools.count()
+# The module that was last converted, and its `Model`.
 _LAST: list[Any] = []
 
 
@@ -74,7 +74,7 @@ def from_linen(
 
         keys = dict(zip(rngs, jax.random.split(key, len(rngs)), strict=True))
         # A new name keeps nn.jit from reusing a trace that holds an earlier step's mask.
-        mutable = [*(name for name in variables if name != "params"), f"trace {next(_TRACES)}"]
+        mutable = [*(name for name in variables if name != "params"), f"trace {uuid.uuid4()}"]
         with nn.intercept_methods(masked):
             outputs, moved = trained.apply(variables, x, rngs=keys, mutable=mutable, **in_training)
         return outputs, _updated(variables, {**variables, **moved})
@@ -131,8 +131,8 @@ def from_nnx(
         (model := rebuilt(params)).train()
         for path, node in list(nnx.iter_graph(model)):
             if isinstance(node, nnx.RngKey):
-                own = jax.random.fold_in(key, zlib.crc32(repr(path).encode()))
-                node.set_value(jax.random.split(own, node.shape))
+                stream = jax.random.fold_in(key, zlib.crc32(repr(path).encode()))
+                node.set_value(jax.random.split(stream, node.shape))
             elif isinstance(node, nnx.BatchNorm) and norms.get(path) and not evaluating:
                 node.use_running_average = True
             elif isinstance(node, nnx.BatchNorm):
@@ -166,11 +166,11 @@ def model_and_params(model: Any, params: Any) -> tuple[Any, PyTree, Callable[[An
             raise InputError(
                 f"an NNX model's parameters are a module or a State, not {given!r:.40}"
             )
-        state = given if isinstance(given, nnx.State) else nnx.state(given)
-        return nnx.filter_state(state, nnx.Not(nnx.RngState))
+        given = given if isinstance(given, nnx.State) else nnx.state(given)
+        return nnx.filter_state(given, nnx.Not(nnx.RngState))
 
-    graph, (fresh, own) = nnx.graphdef(model), from_nnx(model)
-    return _reused(graph, fresh), nnx.merge_state(own, read(params)), read
+    graph, (fresh, state) = nnx.graphdef(model), from_nnx(model)
+    return _reused(graph, fresh), nnx.merge_state(state, read(params)), read
 
 
 def _reused(identity: Any, model: Model) -> Model:
@@ -229,5 +229,5 @@ def _with_mask(real: Array, args: Any, options: dict[str, Any]) -> dict[str, Any
             f"a BatchNorm was given shape {x.shape} for a batch of {len(real)}, so its padding "
             "cannot be found: keep the batch axis first, or write an fv.Model"
         )
-    mask, own = trees.along_rows(jnp.repeat(real, len(x) // len(real)), x), options.get("mask")
-    return options | {"mask": mask if own is None else mask & own.astype(bool)}
+    mask, given = trees.along_rows(jnp.repeat(real, len(x) // len(real)), x), options.get("mask")
+    return options | {"mask": mask if given is None else mask & given.astype(bool)}

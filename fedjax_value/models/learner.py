@@ -50,10 +50,10 @@ class Plan(NamedTuple):
 
     def batch(self, steps: Any) -> Batch:
         """That of one step, or a stack of several. Padding repeats a batch's first row."""
-        own, steps = self.rows[steps], np.asarray(steps, np.int32)
-        x, y = trees.take(self.data, np.where(own < 0, own[..., :1], own))
+        rows, steps = self.rows[steps], np.asarray(steps, np.int32)
+        x, y = trees.take(self.data, np.where(rows < 0, rows[..., :1], rows))
         seeds = (steps + np.int64(self.seed)).astype(np.uint32)
-        return Batch(x, y, own >= 0, seeds, steps, trees.take(self.notes, steps))
+        return Batch(x, y, rows >= 0, seeds, steps, trees.take(self.notes, steps))
 
 
 class Learner(Protocol):
@@ -80,11 +80,11 @@ class Learner(Protocol):
         ...
 
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Any, Any, Any]:
-        """In evaluation mode: `metrics.by_sample`, and `foretold`."""
+        """In evaluation mode: `metrics.by_sample`, and `predicted`."""
         ...
 
     def gradient(self, w: Flat, batch: Batch, training: bool) -> tuple[Flat, Any]:
-        """That of the batch's summed loss, and how many labels count."""
+        """That of the batch's _summed loss, and how many labels count."""
         ...
 
     def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
@@ -99,10 +99,7 @@ class Learner(Protocol):
 
 def named(tree: PyTree) -> Flat:
     """A pytree's leaves by their paths, such as `params/Dense_0/kernel`."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return trees.by_name(tree, "/")
 
 
 def in_batches(rows: np.ndarray, size: int) -> np.ndarray:
@@ -110,24 +107,24 @@ def in_batches(rows: np.ndarray, size: int) -> np.ndarray:
     return np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
 
 
-def summed(loss: Loss, outputs: PyTree, y: PyTree, mask: Any) -> tuple[Array, Array]:
-    """Each real sample's summed loss, and how many labels count in all."""
+def _summed(loss: Loss, outputs: PyTree, y: PyTree, mask: Any) -> tuple[Array, Array]:
+    """Each real sample's _summed loss, and how many labels count in all."""
     sums, counts = metrics.by_sample(loss, outputs, y)
     return jnp.where(mask, sums, 0), (counts * mask).sum()
 
 
-def curved(loss: Loss, outputs: PyTree, change: PyTree, y: PyTree, mask: Any) -> tuple[Any, Any]:
+def loss_curvature(loss: Loss, outputs: PyTree, change: PyTree, y: PyTree, mask: Any) -> Any:
     """Along a `change` of the outputs: each sample's slope, and the change of the gradient."""
 
     def total(outputs: PyTree) -> tuple[Array, Array]:
-        sums = summed(loss, outputs, y, mask)[0]
+        sums = _summed(loss, outputs, y, mask)[0]
         return sums.sum(), sums
 
-    bent, slopes = jax.jvp(jax.grad(total, has_aux=True), (outputs,), (change,))[1]
-    return slopes, bent
+    product, slopes = jax.jvp(jax.grad(total, has_aux=True), (outputs,), (change,))[1]
+    return slopes, product
 
 
-def foretold(loss: Loss, outputs: PyTree, y: PyTree) -> PyTree:
+def predicted(loss: Loss, outputs: PyTree, y: PyTree) -> PyTree:
     """Like `y`, the likeliest classes. An ignored label stays, and so do all under other losses."""
     if loss is not metrics.cross_entropy:
         return y
@@ -168,23 +165,23 @@ class JaxLearner:
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Array, Array, Any]:
         outputs = self._outputs(w, batch, training=False)
         sums, counts = metrics.by_sample(self.loss, outputs, batch.y)
-        return sums, counts, foretold(self.loss, outputs, batch.y)
+        return sums, counts, predicted(self.loss, outputs, batch.y)
 
     def gradient(self, w: Flat, batch: Batch, training: bool) -> tuple[Flat, Array]:
         def total(w: Flat) -> tuple[Array, Array]:
-            sums, count = summed(self.loss, self._outputs(w, batch, training), batch.y, batch.mask)
+            sums, count = _summed(self.loss, self._outputs(w, batch, training), batch.y, batch.mask)
             return sums.sum(), count
 
         return jax.grad(total, has_aux=True)(w)
 
     def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Array, Flat]:
         outputs, push = jax.linearize(lambda w: self._outputs(w, batch, training=True), w)
-        count = jnp.maximum(summed(self.loss, outputs, batch.y, batch.mask)[1], 1)
+        count = jnp.maximum(_summed(self.loss, outputs, batch.y, batch.mask)[1], 1)
 
         def along(tangent: Flat) -> tuple[Array, Flat]:
-            slopes, bent = curved(self.loss, outputs, push(tangent), batch.y, batch.mask)
-            bent = jax.tree.map(lambda leaf: (leaf / count).astype(leaf.dtype), bent)
-            return slopes / count, jax.linear_transpose(push, w)(bent)[0]
+            slopes, product = loss_curvature(self.loss, outputs, push(tangent), batch.y, batch.mask)
+            product = jax.tree.map(lambda leaf: (leaf / count).astype(leaf.dtype), product)
+            return slopes / count, jax.linear_transpose(push, w)(product)[0]
 
         return jax.vmap(along, out_axes=(1, 0))(tangents)
 
@@ -215,10 +212,10 @@ def _loop(
     """The first `count` steps. That is traced, so one program serves clients of all sizes."""
     one = jax.jit(lambda carry, batch: body(learner, given, carry, batch))
     like = jax.eval_shape(one, carry, trees.take(stack, 0))[1]
-    outs = jax.tree.map(lambda leaf: jnp.zeros((len(stack.step), *leaf.shape), leaf.dtype), like)
+    outs = trees.zeros(like, len(stack.step))
 
     def advance(step: Array, state: Sequence[Any]) -> tuple[Any, Any]:
         carry, out = one(state[0], trees.take(stack, step))
-        return carry, jax.tree.map(lambda outs, own: outs.at[step].set(own), state[1], out)
+        return carry, jax.tree.map(lambda outs, new: outs.at[step].set(new), state[1], out)
 
     return jax.lax.fori_loop(0, count, advance, (carry, outs))

@@ -63,16 +63,16 @@ def as_products(params: PyTree, models: Sequence[PyTree]) -> tuple[PyTree, list[
         second = _FIRST.sub(lambda found: found[0][:-1] + {"A": "B", "a": "b"}[found[0][-1]], name)
         if second not in places or np.ndim(start[places[name]]) != 2:
             raise InputError(f"{name} must be a matrix, beside its other factor {second}")
-        turned = np.transpose if "lora_a" in name else np.asarray
+        oriented = np.transpose if "lora_a" in name else np.asarray
         downs, ups = (
-            [turned(np.asarray(start[p] if own[p] is None else own[p], float)) for own in every]
+            [oriented(np.asarray(start[p] if m[p] is None else m[p], float)) for m in every]
             for p in (places[name], places[second])
         )
         # A client that is not finite stays so, and is excluded, but must not spoil the basis.
         finite = [down for down in downs if np.isfinite(down).all()]
         basis = np.linalg.qr(np.concatenate(finite).T)[0].T
         with np.errstate(invalid="ignore", over="ignore"):
-            for own, down, up in zip(every, downs, ups, strict=True):
-                own[places[second]] = turned(up @ (down @ basis.T)).astype("f4")
-                own[places[name]] = turned(basis).astype("f4") if own is start else None
-    return structure.unflatten(start), [structure.unflatten(own) for own in others]
+            for leaves, down, up in zip(every, downs, ups, strict=True):
+                leaves[places[second]] = oriented(up @ (down @ basis.T)).astype("f4")
+                leaves[places[name]] = oriented(basis).astype("f4") if leaves is start else None
+    return structure.unflatten(start), [structure.unflatten(leaves) for leaves in others]

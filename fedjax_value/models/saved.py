@@ -52,17 +52,9 @@ def renamed(
 
 def matched(source: object, part: PyTree, params: PyTree) -> PyTree:
     """`renamed` for pytrees: one like `params`, with the leaves of `part` and None elsewhere."""
-    own = _by_name(params)
-    found = renamed(source, _by_name(part), own)
-    return jax.tree.structure(params).unflatten([found.get(name) for name in own])
-
-
-def _by_name(tree: PyTree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    found = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-    if len(found) < len(leaves):
-        raise InputError("two of the parameters have the same name, if paths are joined with dots")
-    return found
+    like = trees.by_name(params, ".")
+    found = renamed(source, trees.by_name(part, "."), like)
+    return jax.tree.structure(params).unflatten([found.get(name) for name in like])
 
 
 def _names(
@@ -90,12 +82,12 @@ def _names(
 
 def _one_to_one(source: object, found: dict[str, Any], owner: str) -> dict[str, str]:
     taken: dict[str, str] = {}
-    for name, (own, *others) in found.items():
+    for name, (match, *others) in found.items():
         if others:
-            raise InputError(f"{source} has {name}, which in {owner} may be {own} or {others[0]}")
-        if taken.setdefault(own, name) != name:
-            raise InputError(f"{source} has {own} twice, as {taken[own]} and as {name}")
-    return {name: own for own, name in taken.items()}
+            raise InputError(f"{source} has {name}, which in {owner} may be {match} or {others[0]}")
+        if taken.setdefault(match, name) != name:
+            raise InputError(f"{source} has {match} twice, as {taken[match]} and as {name}")
+    return {name: match for match, name in taken.items()}
 
 
 def _plain(name: str) -> str:
@@ -143,10 +135,10 @@ def check_copies(before: Any, after: Mapping[str, Any]) -> None:
 
     They may share what is frozen with `before`, and some of them may be one and the same object.
     """
-    start = _by_place(before)
+    start = _by_address(before)
     holders: dict[Hashable, dict[str, Any]] = {}
-    for name, own in after.items():
-        for place, leaf in _by_place(own).items():
+    for name, model in after.items():
+        for place, leaf in _by_address(model).items():
             holders.setdefault(place, {})[name] = leaf
     shared = {
         place: [*held]
@@ -154,7 +146,7 @@ def check_copies(before: Any, after: Mapping[str, Any]) -> None:
         if len(held) == len(after) or len({*map(id, held.values())}) > 1
     }
     if holders and holders.keys() == shared.keys() <= start.keys():
-        leaves = (leaf for own in after.values() for leaf in _leaves(own))
+        leaves = (leaf for model in after.values() for leaf in _leaves(model))
         if not any(isinstance(leaf, jax.Array) for leaf in leaves):
             raise InputError(f"all the models share their memory with the first one. {_ADVICE}")
     for place, (first, *others) in shared.items():
@@ -166,8 +158,8 @@ def check_not_overwritten(module: Any, before: Any, updates: Any, sizes: Any) ->
     """Raise if `before` is a view of a PyTorch module that now holds a model of the round's end."""
     if not is_a(module, "torch.Module"):
         return
-    start = _by_place(before)
-    if not (live := [p for p in module.parameters() if p.requires_grad and _place(p) in start]):
+    start = _by_address(before)
+    if not (live := [p for p in module.parameters() if p.requires_grad and _address(p) in start]):
         return
     counted = np.flatnonzero(sizes := np.asarray(sizes))
     gram, sizes = np.asarray(_gram(updates), float)[np.ix_(counted, counted)], sizes[counted]
@@ -192,7 +184,7 @@ def _leaves(model: Any) -> list[Any]:
     return jax.tree.leaves(model, lambda node: is_a(node, "flax.Variable"))
 
 
-def _place(leaf: Any) -> Hashable:
+def _address(leaf: Any) -> Hashable:
     """Where a leaf's floats are, if they can be changed there."""
     if is_a(leaf, "torch.Tensor"):
         return leaf.data_ptr() if leaf.is_floating_point() and leaf.numel() else None
@@ -202,17 +194,17 @@ def _place(leaf: Any) -> Hashable:
     return ("variable", id(leaf)) if is_a(leaf, "flax.Variable") else None
 
 
-def _by_place(model: Any) -> dict[Hashable, Any]:
-    return {place: leaf for leaf in _leaves(model) if (place := _place(leaf))}
+def _by_address(model: Any) -> dict[Hashable, Any]:
+    return {place: leaf for leaf in _leaves(model) if (place := _address(leaf))}
 
 
 def _is_frozen(leaf: Any, before: Any) -> bool:
     """Whether `before` has its numbers, or it is a random stream."""
-    own, known = (
+    given, known = (
         [*filter(trees.is_float, jax.tree.leaves(trees.without_tensors(tree)))]
         for tree in (leaf, _leaves(before))
     )
-    return all(any(_equal(array, other) for other in known) for array in own)
+    return all(any(_equal(array, other) for other in known) for array in given)
 
 
 def _equal(first: Any, second: Any) -> bool:

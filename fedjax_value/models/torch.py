@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from fedjax_value.core.trees import PyTree
 from fedjax_value.models.saved import renamed
 
 Arrays = dict[str, np.ndarray]
+Tensors = dict[str, torch.Tensor]
 
 # On a CPU, logits are reduced so many at a time, which stay in the cache.
 _CPU_BLOCK = 2**19
@@ -35,15 +37,13 @@ class Network:
         while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             module = module.module
         self.module, self._weights = module, dict(module.named_parameters())
-        self._own: dict[str, torch.Tensor] = self._weights | dict(module.named_buffers())
+        self._stored: Tensors = self._weights | dict(module.named_buffers())
         # Tied weights have several names, of which the first stands for all.
-        first = {id(tensor): name for name, tensor in self._own.items()}
-        self._tensors = {
-            **dict(module.named_parameters(remove_duplicate=False)),
-            **dict(module.named_buffers(remove_duplicate=False)),
-        }
+        first = {id(tensor): name for name, tensor in self._stored.items()}
+        self._tensors: Tensors = dict(module.named_parameters(remove_duplicate=False))
+        self._tensors |= module.named_buffers(remove_duplicate=False)
         self._names = {alias: first[id(tensor)] for alias, tensor in self._tensors.items()}
-        self._like = next((t for t in self._own.values() if t.is_floating_point()), None)
+        self._like = next((t for t in self._stored.values() if t.is_floating_point()), None)
         if self._like is None:
             raise InputError(f"the module {type(module).__name__} has no float parameter")
         self._held: dict[str, tuple[np.ndarray, torch.Tensor]] = {}
@@ -70,14 +70,14 @@ class Network:
 
     def in_float32(self, keys: Collection[str]) -> "Network":
         """The same, as after `module.float()` if any of `keys` is held in half precision."""
-        if all(self._own[key].element_size() >= 4 for key in keys):
+        if all(self._stored[key].element_size() >= 4 for key in keys):
             return self
         wide = copy.copy(self)
-        wide._own = {
+        wide._stored = {
             name: t.detach().float() if t.is_floating_point() and t.element_size() == 2 else t
-            for name, t in self._own.items()
+            for name, t in self._stored.items()
         }
-        wide._like, wide._held = next(t for t in wide._own.values() if t.is_floating_point()), {}
+        wide._like, wide._held = next(t for t in wide._stored.values() if t.is_floating_point()), {}
         return wide
 
     @property
@@ -89,14 +89,12 @@ class Network:
     def check(self, params: Arrays, score: Callable, outputs: Any, x: PyTree, y: PyTree) -> None:
         """`metrics.check_outputs` for this module."""
         rows = trees.take(x, slice(model.ROWS))
-        weights = {name: params.get(name, self._own[name]) for name in self._weights}
+        weights = {name: params.get(name, self._stored[name]) for name in self._weights}
 
-        def probe(one_logit: bool) -> str | None:
-            def run(own: Arrays) -> np.ndarray:
-                return self(params if own is weights else params | own, rows)
+        def run(point: Arrays) -> np.ndarray:
+            return self(params if point is weights else params | point, rows)
 
-            return model.probe_activation(run, weights, one_logit)
-
+        probe = functools.partial(model.probe_activation, run, weights)
         metrics.check_outputs(score, outputs, x, y, probe)
 
     def check_unmerged(self, params: Arrays, change: Callable[[str], Any]) -> None:
@@ -115,24 +113,20 @@ class Network:
         with torch.no_grad(), self.evaluating():
             return trees.as_numpy(self.forward(self.tensors(params), x))
 
-    def logit_gaps(
-        self, params: Arrays, x: PyTree, y: np.ndarray, rivals: np.ndarray | int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`labels.logit_gaps` and its rivals. The logits never leave the module's device.
+    def logit_gaps(self, params: Arrays, x: PyTree, y: np.ndarray, top: Any) -> tuple[Any, Any]:
+        """`labels.logit_gaps` and its top classes. The logits never leave the module's device.
 
-        `y` has a label for each row of logits. A number for `rivals` asks for the model's own.
+        `y` has a label for each row of logits. A number for `top` asks for so many of this model's.
         """
         with torch.no_grad(), self.evaluating():
             logits = self.forward(self.tensors(params), x).flatten(0, -2)
             step = max(_CPU_BLOCK // logits.shape[1], 1) if logits.is_cpu else len(logits)
             label = as_tensor(np.maximum(y, 0).astype(np.int64).reshape(-1, 1)).to(logits.device)
             blocks = logits.split(step), label.split(step)
-            if isinstance(rivals, int):
-                top = torch.cat(
-                    [_top_classes(z, own, rivals) for z, own in zip(*blocks, strict=True)]
-                )
+            if isinstance(count := top, int):
+                top = torch.cat([_top_classes(*pair, count) for pair in zip(*blocks, strict=True)])
             else:
-                top = as_tensor(rivals.reshape(y.size, rivals.shape[-1])).to(logits.device)
+                top = as_tensor(top.reshape(y.size, top.shape[-1])).to(logits.device)
             named = torch.cat([label, top], 1).split(step)
             parts = zip(*map(_columns, blocks[0], named), strict=True)
             columns, loses = (trees.as_numpy(torch.cat(part)) for part in parts)
@@ -147,25 +141,23 @@ class Network:
         free = {n: tensors[n].requires_grad_() for n in keys if tensors[n].is_floating_point()}
         with torch.enable_grad(), self.evaluating(), _PlainBatchNorm(), self.plain_kernels():
             outputs = self.forward(tensors, x)
-            pulled = as_tensor(slope(trees.as_numpy(outputs))).to(outputs)
-            found = torch.autograd.grad(outputs, [*free.values()], pulled, materialize_grads=True)
-        gradient = {name: trees.as_numpy(g) for name, g in zip(free, found, strict=True)}
-        return {key: gradient.get(key, np.zeros_like(params[key])).astype("f4") for key in keys}
+            found = vjp(outputs, free, as_tensor(slope(trees.as_numpy(outputs))))
+        return {key: found.get(key, np.zeros(params[key].shape, "f4")) for key in keys}
 
     def plain_kernels(self) -> contextlib.AbstractContextManager:
         """cuDNN's recurrent layers have no backward pass in eval mode, so it is off for them."""
         recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.module.modules())
         return torch.backends.cudnn.flags(enabled=False) if recurrent else contextlib.nullcontext()
 
-    def tensors(self, params: Arrays) -> dict[str, torch.Tensor]:
+    def tensors(self, params: Arrays) -> Tensors:
         """A frozen array is the same object in every call, and goes to the device only once."""
         for name, array in params.items():
             if name not in self._held or self._held[name][0] is not array:
-                self._held[name] = array, as_tensor(array).to(self._own[name])
-        tensors = self._own | {name: self._held[name][1] for name in params}
+                self._held[name] = array, as_tensor(array).to(self._stored[name])
+        tensors = self._stored | {name: self._held[name][1] for name in params}
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
-    def forward(self, tensors: dict[str, torch.Tensor], x: PyTree) -> torch.Tensor:
+    def forward(self, tensors: Tensors, x: PyTree) -> torch.Tensor:
         """The logits or predictions, in the modes that the layers are in."""
         inputs = jax.tree.map(self._input, x)
         spread = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
@@ -208,17 +200,17 @@ def _restoring(module: torch.nn.Module) -> Iterator[None]:
     """Undoes what `forward` keeps in its layers' attributes, such as a flag or a cached weight."""
     kept = {part: dict(vars(part)) for part in module.modules()}
     try:
-        for part, own in kept.items():
-            for name, value in own.items():
+        for part, attributes in kept.items():
+            for name, value in attributes.items():
                 if isinstance(value, torch.Tensor):
                     vars(part)[name] = value.clone()
                 elif type(value) in (dict, list, set):
                     vars(part)[name] = value.copy()
         yield
     finally:
-        for part, own in kept.items():
+        for part, attributes in kept.items():
             vars(part).clear()
-            vars(part).update(own)
+            vars(part).update(attributes)
 
 
 class _PlainBatchNorm(TorchFunctionMode):
@@ -246,7 +238,7 @@ def _top_classes(logits: torch.Tensor, label: torch.Tensor, count: int) -> torch
 
 
 def _columns(logits: torch.Tensor, named: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first two arguments of `reduced.gaps_of`."""
+    """The first two arguments of `labels.gaps_of`."""
     logits = logits.float()
     rest = logits.scatter(1, named, -torch.inf)
     largest = rest.amax(1, keepdim=True)
@@ -255,6 +247,14 @@ def _columns(logits: torch.Tensor, named: torch.Tensor) -> tuple[torch.Tensor, t
     columns = torch.cat([logits.gather(1, named), largest, summed], 1)
     tied = (columns[:, 1:] == columns[:, :1]).any(1)
     return columns, tied & (logits.argmax(1) != named[:, 0]) if tied.any() else tied
+
+
+def vjp(outputs: torch.Tensor, free: Tensors, slope: torch.Tensor, keep: bool = False) -> Arrays:
+    """`slope`, carried back from the outputs to the `free` tensors. `keep` keeps the graph."""
+    found = torch.autograd.grad(
+        outputs, [*free.values()], slope.to(outputs), retain_graph=keep, materialize_grads=True
+    )
+    return {key: trees.as_numpy(part.float()) for key, part in zip(free, found, strict=True)}
 
 
 def as_tensor(array: Any) -> torch.Tensor:

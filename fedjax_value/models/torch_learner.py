@@ -18,14 +18,12 @@ from fedjax_value.core.metrics import Loss
 from fedjax_value.core.trees import PyTree
 from fedjax_value.models import learner
 from fedjax_value.models.learner import Batch, Flat, Plan
-from fedjax_value.models.torch import Network, as_tensor
-
-Tensors = dict[str, torch.Tensor]
+from fedjax_value.models.torch import Network, Tensors, as_tensor, vjp
 
 # The most outputs in one forward pass.
 _MOST_OUTPUTS = 2**24
 # A finite difference moves the weights by this part of their length: the root of float32's error.
-_NUDGE = 3e-4
+_STEP = 3e-4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,15 +40,11 @@ class TorchLearner:
     @property
     def weights(self) -> frozenset[str]:
         counted = self.network.counted(self.arrays)
-        return frozenset(
-            key for key in counted if counted[key] and trees.is_float(self.arrays[key])
-        )
+        return frozenset(k for k in counted if counted[k] and trees.is_float(self.arrays[k]))
 
     def with_statistics(self, statistics: Flat, dropout: bool = False) -> "TorchLearner":
-        arrays = self.arrays | statistics
-        return dataclasses.replace(
-            self, arrays=arrays, moved=frozenset(statistics), dropout=dropout
-        )
+        arrays, moved = self.arrays | statistics, frozenset(statistics)
+        return dataclasses.replace(self, arrays=arrays, moved=moved, dropout=dropout)
 
     def output_shapes(self, x: PyTree) -> Any:
         key = tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x))
@@ -63,14 +57,14 @@ class TorchLearner:
 
     def evaluate(self, w: Flat, batch: Batch) -> tuple[Any, Any, Any]:
         sums, counts = np.zeros((2, len(batch.mask)), "f4")
-        foretold, tensors = jax.tree.map(np.array, batch.y), self._tensors(w)
+        predicted, tensors = jax.tree.map(np.array, batch.y), self._tensors(w)
         for rows, x, y in self._slices(batch):
             with torch.no_grad(), self.network.evaluating():
-                reader = self._reader(self.network.forward(tensors, x), y)
-            sums[rows], counts[rows] = reader.by_sample()
+                loss = self._loss_at(self.network.forward(tensors, x), y)
+            sums[rows], counts[rows] = loss.by_sample()
             if self.loss is metrics.cross_entropy:
-                foretold[rows] = reader.foretold()
-        return sums, counts, foretold
+                predicted[rows] = loss.predicted()
+        return sums, counts, predicted
 
     def gradient(self, w: Flat, batch: Batch, training: bool) -> tuple[Flat, Any]:
         total, count = {key: np.zeros(w[key].shape, "f4") for key in w}, 0
@@ -79,10 +73,10 @@ class TorchLearner:
         for rows, x, y in self._slices(batch):
             with self._differentiating(training and len(rows) > 1), self._dropping(batch.seed):
                 outputs = self.network.forward(tensors, x)
-                reader = self._reader(outputs.detach(), y)
-                for key, part in _pulled(outputs, free, reader.slope(), keep=False).items():
+                loss = self._loss_at(outputs.detach(), y)
+                for key, part in vjp(outputs, free, loss.slope()).items():
                     total[key] += part
-            count += reader.count
+            count += loss.count
         return total, np.float32(count)
 
     def gauss_newton(self, w: Flat, batch: Batch, tangents: Flat) -> tuple[Any, Flat]:
@@ -93,15 +87,15 @@ class TorchLearner:
         for rows, x, y in self._slices(batch):
             with self._differentiating(len(rows) > 1):
                 outputs = self.network.forward(tensors, x)
-                reader = self._reader(outputs.detach(), y)
+                loss = self._loss_at(outputs.detach(), y)
                 for q in range(slopes.shape[1]):
                     tangent = {key: as_tensor(tangents[key][q, ...]).to(free[key]) for key in w}
-                    change = self._change(tensors, tangent, x, outputs.detach())
-                    slopes[rows, q], bent = reader.curved(change)
-                    for key, part in _pulled(outputs, free, bent, keep=True).items():
+                    change = self._jvp(tensors, tangent, x, outputs.detach())
+                    slopes[rows, q], product = loss.curvature(change)
+                    for key, part in vjp(outputs, free, product, keep=True).items():
                         products[key][q] += part
-            count += reader.count
-            del outputs, reader  # Or two graphs would be held while the next is made.
+            count += loss.count
+            del outputs, loss  # Or two graphs would be held while the next is made.
         return jax.tree.map(lambda total: total / np.float32(max(count, 1)), (slopes, products))
 
     def scan(self, body: Callable, given: Any, carry: Any, plan: Plan) -> tuple[Any, Any]:
@@ -121,10 +115,10 @@ class TorchLearner:
         for rows in np.array_split(real, min(-(-len(real) * width // _MOST_OUTPUTS), len(real))):
             yield rows, *trees.take((batch.x, batch.y), rows)
 
-    def _reader(self, outputs: torch.Tensor, y: PyTree) -> "_Classes | _AnyLoss":
+    def _loss_at(self, outputs: torch.Tensor, y: PyTree) -> "_CrossEntropy | _AnyLoss":
         classes = self.loss is metrics.cross_entropy and outputs.shape[:-1] == y.shape
         if classes and outputs.shape[-1] > 1:
-            return _Classes(outputs, y)
+            return _CrossEntropy(outputs, y)
         return _AnyLoss(self.loss, outputs, y)
 
     @contextlib.contextmanager
@@ -148,21 +142,18 @@ class TorchLearner:
             yield
 
     @torch.no_grad()
-    def _change(
-        self, tensors: Tensors, tangent: Tensors, x: PyTree, outputs: torch.Tensor
-    ) -> torch.Tensor:
+    def _jvp(self, tensors: Tensors, tangent: Tensors, x: PyTree, outputs: Any) -> torch.Tensor:
         """The outputs' derivative along `tangent`.
 
         A finite difference takes under half the time of forward-mode differentiation, and suits
         every layer. But half precision would drown it, and so would an accelerator's TF32.
         """
-        if all(
-            t.is_cpu and t.element_size() > 2 for t in tensors.values() if t.is_floating_point()
-        ):
+        floats = (t for t in tensors.values() if t.is_floating_point())
+        if all(t.is_cpu and t.element_size() > 2 for t in floats):
             length, reach = _length(tangent), max(_length({k: tensors[k] for k in tangent}), 1)
-            step = _NUDGE * reach / length if length else 1.0
-            nudged = {key: tensors[key] + step * tangent[key] for key in tangent}
-            change = (self.network.forward(tensors | nudged, x) - outputs).div_(step)
+            step = _STEP * reach / length if length else 1.0
+            moved = {key: tensors[key] + step * tangent[key] for key in tangent}
+            change = (self.network.forward(tensors | moved, x) - outputs).div_(step)
             return change.nan_to_num_()  # A logit that is masked with −inf does not change.
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
             duals = {k: forward_ad.make_dual(tensors[k].detach(), tangent[k]) for k in tangent}
@@ -174,14 +165,7 @@ def _length(tensors: Tensors) -> float:
     return math.hypot(*(float(tensor.double().norm()) for tensor in tensors.values()))
 
 
-def _pulled(outputs: torch.Tensor, free: Tensors, slope: torch.Tensor, keep: bool) -> Flat:
-    found = torch.autograd.grad(
-        outputs, [*free.values()], slope.to(outputs), retain_graph=keep, materialize_grads=True
-    )
-    return {key: trees.as_numpy(part.float()) for key, part in zip(free, found, strict=True)}
-
-
-class _Classes:
+class _CrossEntropy:
     """The cross-entropy in closed form, so that a vocabulary's logits stay on their device."""
 
     def __init__(self, logits: torch.Tensor, y: np.ndarray) -> None:
@@ -190,25 +174,24 @@ class _Classes:
         self.counted = as_tensor(np.asarray(y >= 0, "f4")[..., None]).to(logits.device)
 
     @functools.cached_property
-    def chances(self) -> torch.Tensor:
+    def probabilities(self) -> torch.Tensor:
         return self.logits.softmax(-1).mul_(self.counted)
 
     def by_sample(self) -> tuple[np.ndarray, np.ndarray]:
         losses = -self.logits.log_softmax(-1).gather(-1, self.label)
         return self._summed(losses), self._summed(self.counted)
 
-    def foretold(self) -> np.ndarray:
+    def predicted(self) -> np.ndarray:
         return np.where(self.y < 0, self.y, trees.as_numpy(self.logits.argmax(-1)))
 
     def slope(self) -> torch.Tensor:
-        return (
-            self.logits.softmax(-1).mul_(self.counted).scatter_add_(-1, self.label, -self.counted)
-        )
+        probabilities = self.logits.softmax(-1).mul_(self.counted)
+        return probabilities.scatter_add_(-1, self.label, -self.counted)
 
-    def curved(self, change: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
-        own, bent = change.gather(-1, self.label), change.float() * self.chances
-        mean = bent.sum(-1, keepdim=True)
-        return self._summed(mean - own), bent.addcmul_(self.chances, mean, value=-1)
+    def curvature(self, change: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
+        of_label, product = change.gather(-1, self.label), change.float() * self.probabilities
+        mean = product.sum(-1, keepdim=True)
+        return self._summed(mean - of_label), product.addcmul_(self.probabilities, mean, value=-1)
 
     def _summed(self, each: torch.Tensor) -> np.ndarray:
         return trees.as_numpy(each.where(self.counted > 0, 0).flatten(1).sum(1))
@@ -219,29 +202,28 @@ class _AnyLoss:
 
     def __init__(self, loss: Loss, outputs: torch.Tensor, y: PyTree) -> None:
         self.loss, self.outputs, self.y = loss, trees.as_numpy(outputs.float()), y
-        self._sums, self._counts, self._foretold, self._slope = _read(loss, self.outputs, y)
+        self._sums, self._counts, self._predicted, self._slope = _read(loss, self.outputs, y)
         self.count = int(np.sum(np.asarray(self._counts)))
 
     def by_sample(self) -> tuple[Any, Any]:
         return self._sums, self._counts
 
-    def foretold(self) -> Any:
-        return self._foretold
+    def predicted(self) -> Any:
+        return self._predicted
 
     def slope(self) -> torch.Tensor:
         return as_tensor(np.asarray(self._slope))
 
-    def curved(self, change: torch.Tensor) -> tuple[Any, torch.Tensor]:
-        slopes, bent = _curved(
-            self.loss, self.outputs, trees.as_numpy(change.float()), self.y, True
-        )
-        return slopes, as_tensor(np.asarray(bent))
+    def curvature(self, change: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        along = trees.as_numpy(change.float())
+        slopes, product = _curvature(self.loss, self.outputs, along, self.y, True)
+        return slopes, as_tensor(np.asarray(product))
 
 
-_curved = jax.jit(learner.curved, static_argnums=0)
+_curvature = jax.jit(learner.loss_curvature, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read(loss: Loss, outputs: Any, y: PyTree) -> tuple[Any, ...]:
     slope = jax.grad(lambda outputs: metrics.by_sample(loss, outputs, y)[0].sum())(outputs)
-    return *metrics.by_sample(loss, outputs, y), learner.foretold(loss, outputs, y), slope
+    return *metrics.by_sample(loss, outputs, y), learner.predicted(loss, outputs, y), slope

@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import logging
-import math
 import os
-import re
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +19,13 @@ import numpy as np
 from flax import serialization
 
 from fedjax_value.core.checks import InputError, check_range
-from fedjax_value.core.trees import PyTree
+from fedjax_value.core.trees import PyTree, num_bytes
 from fedjax_value.training import stopping
 from fedjax_value.training.storage import as_json, check_version, difference
 
 FORMAT_VERSION = 1
+_METADATA_BYTES = 2**20  # More than Orbax adds to the arrays.
 _UNCHECKED = {"format_version", "config", "shapes"}
-
-
-class Companion(Protocol):
-    """An object with a state of its own that follows a run. A `Valuation` needs none."""
-
-    kept: PyTree
-    """Saved with the run, and set when it resumes. Its arrays keep their shapes throughout."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +40,6 @@ class Checkpoint:
         path: The folder.
         every: Seconds from one save to the next. 0 saves every round.
         config: Settings that the loop cannot see, such as arrays that `value` uses, as JSON.
-        companions: Objects whose attribute `kept`, a pytree of arrays, is saved and restored too.
         at_end: Whether the last round is always saved, so that a second call only reads it.
         same_start: Whether the first model must be the saved run's, bit for bit. One that is drawn
             from a seed may round otherwise on another machine, or under another release of JAX.
@@ -58,7 +49,6 @@ class Checkpoint:
     _: dataclasses.KW_ONLY
     every: float = 20.0
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    companions: tuple[Companion, ...] = ()
     at_end: bool = True
     same_start: bool = True
 
@@ -77,11 +67,10 @@ class Checkpoint:
         """The same in a subfolder, for one stage of a run."""
         return dataclasses.replace(self, path=Path(self.path) / name)
 
-    def including(self, *companions: Companion, **config: Any) -> "Checkpoint":
-        """The same, with more to keep and more to compare."""
+    def including(self, **config: Any) -> "Checkpoint":
+        """The same, with more settings to compare."""
         config = {k: v for k, v in config.items() if self.same_start or k != "first model"}
-        more = {"companions": self.companions + companions, "config": {**self.config, **config}}
-        return dataclasses.replace(self, **more)
+        return dataclasses.replace(self, config={**self.config, **config})
 
 
 def as_checkpoint(where: Any) -> Checkpoint:
@@ -107,7 +96,7 @@ class Store:
         stopping.expect_saves()
 
     def load(self, like: PyTree, state: PyTree = None) -> tuple[PyTree, Any, PyTree]:
-        """The saved tree, log and valuation's state, with the companions set.
+        """The saved tree, log and valuation's state.
 
         With nothing saved, they are `like`, None and `state`. Without either, only the log is read.
         """
@@ -129,15 +118,13 @@ class Store:
         log = serialization.msgpack_restore(arrays["log"].tobytes())
         if like is None and state is None:
             return None, log, None
-        leaves, structure = jax.tree.flatten(self._whole(like, state))
+        leaves, structure = jax.tree.flatten((like, state))
         # A leaf that is empty now, as a frozen one is, may have been saved whole.
         pairs = zip(record["shapes"], _shapes(leaves), strict=False)
         if len(record["shapes"]) != len(leaves) or any(now not in (old, [0]) for old, now in pairs):
             raise InputError(f"{self.path} was saved by a run with another model, policy or method")
         leaves = [_like(old, arrays.get(str(place))) for place, old in enumerate(leaves)]
-        tree, kept, state = structure.unflatten(leaves)
-        for companion, own in zip(self.checkpoint.companions, kept, strict=True):
-            companion.kept = own
+        tree, state = structure.unflatten(leaves)
         return tree, log, state
 
     def due(self, last: bool) -> bool:
@@ -147,21 +134,19 @@ class Store:
 
     def save(self, step: int, tree: PyTree, log: Any, state: PyTree = None) -> None:
         """Write a step, then drop the one before. `log` is made of what `to_log` gives."""
-        leaves = jax.tree.leaves(self._whole(tree, state))
+        leaves = jax.tree.leaves((tree, state))
         # Orbax refuses empty arrays, and spends milliseconds on each: so the log is a single one.
-        arrays = {str(place): _to_host(leaf) for place, leaf in enumerate(leaves) if _size(leaf)}
+        arrays = {str(place): _to_host(leaf) for place, leaf in enumerate(leaves) if np.size(leaf)}
         arrays["log"] = np.frombuffer(serialization.msgpack_serialize(log), np.uint8)
         config = as_json(self.checkpoint.config)
         record = {"format_version": FORMAT_VERSION, "config": config, "shapes": _shapes(leaves)}
         record["checksum"] = _checksum(record, arrays)
         with self._orbax("write", OSError) as (ocp, manager):
+            _check_room(self.path, num_bytes(arrays) + _METADATA_BYTES)
             items = {"record": ocp.args.JsonSave(record), "arrays": ocp.args.StandardSave(arrays)}
             manager.save(step, args=ocp.args.Composite(**items), force=True)
         self.saved_at = time.monotonic()
         stopping.stop_if_asked()
-
-    def _whole(self, tree: PyTree, state: PyTree) -> PyTree:
-        return tree, [companion.kept for companion in self.checkpoint.companions], state
 
     @contextlib.contextmanager
     def _orbax(self, verb: str, failure: type[Exception]) -> Iterator[tuple[Any, Any]]:
@@ -175,9 +160,8 @@ class Store:
             enable_async_checkpointing=False,
             multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}, f"process{me}"),
         )
-        _hush_late_failures()
         level = logging.root.manager.disable
-        logging.disable(logging.ERROR)  # Orbax logs a traceback for each array of a failed write.
+        logging.disable(logging.ERROR)  # Orbax logs a traceback for each array that fails.
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with ocp.CheckpointManager(self.path, options=options) as manager:
@@ -185,11 +169,8 @@ class Store:
         except InputError:
             raise
         except Exception as error:  # Orbax and TensorStore wrap a failed write in several types.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            code = re.search(
-                r"os_error_code='(\d+)'", cause
-            )  # TensorStore puts it last, after long paths.
-            cause = os.strerror(int(code[1])) if code else cause[:200]
+            root = error.__cause__ or error
+            cause = getattr(root, "strerror", None) or str(root).strip().partition("\n")[0][:200]
             raise failure(f"cannot {verb} the checkpoint in {self.path}: {cause}") from error
         finally:
             logging.disable(level)
@@ -218,16 +199,16 @@ def from_log(stored: Any) -> Any:
     return {"list": list, "tuple": tuple, "dict": dict}[stored[0]](map(from_log, stored[1:]))
 
 
-@functools.cache
-def _hush_late_failures() -> None:
-    """Once an array has failed, the others report to a closed event loop, in tracebacks."""
-    show = sys.unraisablehook
+def _check_room(folder: Path, size: int) -> None:
+    """Raise if so many bytes cannot be written.
 
-    def hook(report: Any) -> None:
-        if str(report.exc_value) != "Event loop is closed":
-            show(report)
-
-    sys.unraisablehook = hook
+    Orbax writes in the background, where a full disk prints a traceback for each further array.
+    """
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        if sys.platform == "linux":
+            os.posix_fallocate(probe.fileno(), 0, size)
+        else:
+            probe.write(bytes(size))
 
 
 def _checksum(record: dict[str, Any], arrays: dict[str, Any]) -> str:
@@ -243,16 +224,12 @@ def _to_host(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
-def _size(leaf: Any) -> int:
-    return math.prod(np.shape(leaf))
-
-
 def _shapes(leaves: list[Any]) -> list[list[int]]:
     return [list(np.shape(leaf)) for leaf in leaves]
 
 
 def _like(old: Any, new: Any) -> Any:
-    if new is None or not _size(old):
+    if new is None or not np.size(old):
         return old
     if _is_key(old):
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))

@@ -68,7 +68,7 @@ class _Rule:
         round = fed.train_unchecked(state, self.clients, cohort, None)
         if self.corrupt:
             round = self.corrupt(round, state.round_key(Stream.CORRUPT))
-        samples, dropped = _noted(run.samples, run.dropped, round)
+        samples, dropped = _tallied(run.samples, run.dropped, round)
         state = fed.aggregate(state, round)
         state = dataclasses.replace(state, params=trees.part_like(moving, state.params))
         return Runs(state, run.members, run.cohort_size, samples, dropped)
@@ -91,7 +91,7 @@ def train_coalitions(
     """Train each coalition from `first`, and yield the masks and the runs of one wave at a time.
 
     A wave holds coalitions of about one size, and its stack may end in padding. Its checkpoint is
-    deleted when the next wave is asked for. `on_progress` is told of a wave's further rounds.
+    deleted when the next wave is asked for. `on_progress` is given a wave's further rounds.
 
     A `corrupt` that is a `jax.tree_util.Partial` is traced. Any other may be host code, so the
     coalitions then take turns. So they do if the clients are spread over processes, or if a wave is
@@ -99,11 +99,11 @@ def train_coalitions(
     """
     execution = fed.local.execution
     traceable = isinstance(corrupt, Partial | None) and not clients.spread
-    hands = max(execution.num_workers, len(execution.devices()), 2)
+    workers = max(execution.num_workers, len(execution.devices()), 2)
     base = first.params
     first = dataclasses.replace(first, params=changing_part(fed, base, clients))
     for width, wave in _waves(fed, first, masks):
-        rule, mapped = _Rule(fed, base, clients, corrupt, width), traceable and len(wave) >= hands
+        rule, mapped = _Rule(fed, base, clients, corrupt, width), traceable and len(wave) >= workers
         # A CPU skips padding for free, and few lengths mean few programs.
         length = power_of_two(len(wave)) if mapped and execution.on_cpu else len(wave)
         members = np.pad(wave, ((0, length - len(wave)), (0, 0)))
@@ -146,9 +146,8 @@ def _waves(fed: FedAvg, first: State, masks: np.ndarray) -> Iterator[tuple[int, 
     steps = 8 ** np.arange(7) if execution.on_cpu else 2 ** np.arange(19)
     cohorts = [fed.cohort_size(size) for size in masks.sum(1)]
     widths = np.minimum(steps[np.searchsorted(steps, cohorts)], fed.cohort_size(count))
-    fitting = int(
-        execution.budget * _WAVE_SHARE // trees.num_bytes((first.params, first.server_state))
-    )
+    size = trees.num_bytes((first.params, first.server_state))
+    fitting = int(execution.budget * _WAVE_SHARE // size)
     most = max(min(fitting, max(_WAVE, count)), 1)
     for width in np.unique(widths):
         group = masks[widths == width]
@@ -167,7 +166,7 @@ def _started(first: State, members: Array, cohort_sizes: Array) -> Runs:
 
 
 @jax.jit
-def _noted(samples: Array, dropped: Array, round: Round) -> tuple[Array, Array]:
+def _tallied(samples: Array, dropped: Array, round: Round) -> tuple[Array, Array]:
     counted = jnp.where(round.included, round.sizes, 0).astype(samples.dtype).sum()
     broken = (round.sizes > 0) & ~round.included
     return jnp.maximum(samples, counted), dropped.at[round.cohort].max(broken)

@@ -23,7 +23,7 @@ from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
 from fedjax_value.data.clients import Clients
 from fedjax_value.training.local import LocalTraining, Task
-from fedjax_value.training.server import ServerStep
+from fedjax_value.training.server import ServerStep, aggregated
 
 
 class Stream(enum.IntEnum):
@@ -130,24 +130,23 @@ class FedAvg:
         size = self.cohort_size(len(clients))
         if size == len(clients):
             return jnp.arange(size, dtype=jnp.int32)
-        tickets = _tickets(state.select_key, clients)
-        return jnp.sort(jax.lax.top_k(tickets, size)[1])
+        return jnp.sort(jax.lax.top_k(_random_bits(state.select_key, clients), size)[1])
 
     @functools.partial(jax.jit, static_argnums=5)
     def select_among(
         self, state: State, clients: Clients, among: Array, size: Array, width: int
     ) -> Int[Array, " width"]:
         """`select` as if only `among` existed, for `size` of them, and padded with -1."""
-        order = jnp.lexsort((~_tickets(state.select_key, clients), ~among))[:width]
-        winners = jnp.sort(jnp.where(jnp.arange(width) < size, order, len(clients)))
-        return jnp.where(winners < len(clients), winners, -1).astype(jnp.int32)
+        order = jnp.lexsort((~_random_bits(state.select_key, clients), ~among))[:width]
+        chosen = jnp.sort(jnp.where(jnp.arange(width) < size, order, len(clients)))
+        return jnp.where(chosen < len(clients), chosen, -1).astype(jnp.int32)
 
     def draw(self, key: Array, clients: Clients, among: Any) -> np.ndarray:
         """For a policy: a mask of the cohort that `select` would draw if only `among` existed."""
         candidates = np.flatnonzero(among)
-        tickets = np.asarray(_tickets(key, clients))[candidates]
-        winners = candidates[np.argsort(tickets)[-self.cohort_size(len(candidates)) :]]
-        return np.isin(np.arange(len(clients)), winners)
+        bits = np.asarray(_random_bits(key, clients))[candidates]
+        chosen = candidates[np.argsort(bits)[-self.cohort_size(len(candidates)) :]]
+        return np.isin(np.arange(len(clients)), chosen)
 
     @jax.jit
     def tasks(self, state: State, clients: Clients, cohort: Array) -> Task:
@@ -164,13 +163,8 @@ class FedAvg:
     def check(self, params: PyTree, clients: Clients, sample_weights: Any = None) -> None:
         """Raise if the labels don't suit the model, or the weights don't suit the samples."""
         self.local.check(params, clients)
-        if sample_weights is not None:
-            if np.shape(sample_weights) != (clients.num_samples,):
-                raise InputError(
-                    f"sample_weights has shape {np.shape(sample_weights)}, "
-                    f"but the clients hold {clients.num_samples} samples"
-                )
-            check_range("sample_weights", sample_weights, 0)
+        count = clients.num_samples
+        _check_weights("sample_weights", sample_weights, count, f"the clients hold {count} samples")
 
     def train(
         self, state: State, clients: Clients, cohort: Any = None, *, sample_weights: Any = None
@@ -232,16 +226,11 @@ class FedAvg:
         none. If no weight is left, the model stays as it is. With `relative=False`, given weights
         are not scaled to sum to 1. A server optimiser takes that mean, and adds its own step.
         """
-        if weights is not None:
-            if np.shape(weights) != round.sizes.shape:
-                raise InputError(
-                    f"weights has shape {np.shape(weights)}, "
-                    f"but the cohort has {len(round.sizes)} clients"
-                )
-            check_range("weights", weights, 0)
+        count = len(round.sizes)
+        _check_weights("weights", weights, count, f"the cohort has {count} clients")
         given = jnp.asarray(round.sizes if weights is None else weights)
         moving, relative = trees.part_like(round.sent, state.params), relative or weights is None
-        moving, number, server_state = _aggregate(
+        moving, number, server_state = aggregated(
             moving, state.round, self.server_step(state), round, given, scale, relative
         )
         return State(trees.overlay(state.params, moving), state.key, number, server_state)
@@ -294,15 +283,8 @@ def fedavg(
         raise InputError("server_optimizer must be an Optax transformation, like optax.adam(0.01)")
     check_range("learning_rate", learning_rate, 0)
     check_range("participation", participation, 0, 1, open_low=True)
-    local = LocalTraining(
-        learning_rate,
-        as_model(apply),
-        check_count("batch_size", batch_size),
-        check_count("local_epochs", local_epochs),
-        loss,
-        optimizer,
-        execution,
-    )
+    counts = check_count("batch_size", batch_size), check_count("local_epochs", local_epochs)
+    local = LocalTraining(learning_rate, as_model(apply), *counts, loss, optimizer, execution)
     return FedAvg(local, float(participation), server_optimizer, schedule).with_proximal(proximal)
 
 
@@ -326,7 +308,7 @@ _train_fused = jax.jit(_train, static_argnums=5)
 
 
 @jax.jit
-def _tickets(key: Array, clients: Clients) -> Array:
+def _random_bits(key: Array, clients: Clients) -> Array:
     return jax.vmap(jax.random.bits)(client_keys(key, clients.roster.codes))
 
 
@@ -349,38 +331,11 @@ def _first_rate(schedule: Callable[[Any], Any], optimizer: Any) -> Array:
         ) from error
 
 
-@functools.partial(jax.jit, static_argnums=6)
-def _aggregate(
-    moving: PyTree,
-    number: Array,
-    server: ServerStep | None,
-    round: Round,
-    weights: Array,
-    scale: Any,
-    relative: bool,
-) -> tuple[PyTree, Array, PyTree]:
-    """The next state's parts. Frozen leaves stay out, since `jit` copies what it returns."""
-    updates, keep = round.sent, round.included
-    weights = trees.shares(weights, keep) if relative else jnp.where(keep, trees.widen(weights), 0)
-    finite = trees.finite_rows(updates).all()
-    mean = jax.lax.cond(finite, trees.mix, _mix_weighted, scale * weights, updates)
-    if server is None:
-        return trees.shift(moving, mean), number + 1, None
-    either = functools.partial(jnp.where, weights.any())
-    change, server_state = jax.tree.map(either, server.taken(mean), (mean, server.state))
-    return trees.shift(moving, change), number + 1, server_state
-
-
-def _mix_weighted(weights: Array, updates: PyTree) -> PyTree:
-    """`trees.mix`, without spreading a NaN of weight 0. Blanking rows would copy the stack."""
-
-    def add(total: PyTree, row: tuple[Array, PyTree]) -> tuple[PyTree, None]:
-        weight, update = row
-        terms = jax.tree.map(lambda u: jnp.where(weight == 0, 0, weight * trees.widen(u)), update)
-        return jax.tree.map(jnp.add, total, terms), None
-
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(trees.mix, weights, updates))
-    return jax.lax.scan(add, zeros, (weights, updates))[0]
+def _check_weights(name: str, weights: Any, count: int, why: str) -> None:
+    if weights is not None:
+        if np.shape(weights) != (count,):
+            raise InputError(f"{name} has shape {np.shape(weights)}, but {why}")
+        check_range(name, weights, 0)
 
 
 def _positions(cohort: Any, clients: Clients) -> Array:

@@ -98,6 +98,5 @@ def with_final_estimates(run: Run, estimates: dict[str, Estimate]) -> Run:
     last, blank = run.history[-1], Ledger.start(run.ledger.roster, beta=run.ledger.beta)
     last = dataclasses.replace(last, estimates=last.estimates | jax.device_get(estimates))
     ledgers = {name: blank.record(estimate) for name, estimate in estimates.items()}
-    return dataclasses.replace(
-        run, ledgers=run.ledgers | ledgers, history=[*run.history[:-1], last]
-    )
+    history = [*run.history[:-1], last]
+    return dataclasses.replace(run, ledgers=run.ledgers | ledgers, history=history)

@@ -1,9 +1,4 @@
-"""One client's training, as a pure function.
-
-Sorting random keys would need a static length, and so would pad every client to the largest.
-The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012) works for a traced length, and costs a
-batch only as much as the batch is long.
-"""
+"""One client's training, as a pure function."""
 
 import dataclasses
 from collections.abc import Callable
@@ -36,35 +31,6 @@ Progress = tuple[PyTree, optax.OptState, PyTree]
 def at_rate(optimizer: Any, rate: Any) -> Any:
     """A client's optimiser, which may be given as a function of the learning rate."""
     return optimizer(rate) if callable(optimizer) else optimizer
-
-
-def shuffled(
-    positions: Int[Array, " b"], size: Array, seed: UInt32[Array, ""], epoch: Array, unroll: bool
-) -> Int[Array, " b"]:
-    """Where the permutation of `range(size)` for this seed and epoch sends `positions`.
-
-    Unroll on an accelerator, where that makes one kernel. On a CPU, XLA would fuse the unrolled
-    passes into whatever reads the rows, and repeat them for every pixel.
-    """
-    size = size.astype(jnp.uint32)
-    salts = _hash(_hash(seed + _hash(epoch.astype(jnp.uint32))) + jnp.arange(_PASSES, dtype="u4"))
-
-    def swap_or_not(x: Array, constants: tuple[Array, Array]) -> tuple[Array, None]:
-        pivot, salt = constants
-        partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
-        # Both members of a pair toss the same coin, which makes the pass a bijection.
-        return jnp.where(_hash(jnp.maximum(x, partner) ^ salt) >> 31, partner, x), None
-
-    constants = _hash(salts) % size, salts
-    start = positions.astype(jnp.uint32)
-    return jax.lax.scan(swap_or_not, start, constants, unroll=unroll)[0].astype(jnp.int32)
-
-
-def _hash(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """Scramble 32 bits, with the constants of MurmurHash3's last step."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 @pytree
@@ -181,8 +147,8 @@ class LocalTraining:
 
         Loops carry this form, since `vmap` would give each client its own copy of what they carry.
         """
-        part, *rest = progress
-        params, state, anchor = self.step((trees.overlay(base, part), rest[0], rest[1]), batch)
+        part, state, anchor = progress
+        params, state, anchor = self.step((trees.overlay(base, part), state, anchor), batch)
         return trees.part_like(part, params), state, anchor
 
     def run(
@@ -214,14 +180,12 @@ class LocalTraining:
         """Local model minus global model, with None for leaves that are frozen or not floats."""
         return self.loop(params, clients, weights)(task)
 
-    def loop(
-        self, params: PyTree, clients: Clients, weights: Array | None, lanes_each: float = 1.0
-    ) -> Loop:
+    def loop(self, params: PyTree, clients: Clients, weights: Any, lanes_each: float = 1.0) -> Loop:
         """`update` as a function of the task, in the form that an accelerator packs."""
         return Loop(
             Partial(LocalTraining._length, self),
             Partial(LocalTraining._first, self, params, clients),
-            Partial(LocalTraining._advance, self, params, clients, weights),
+            Partial(LocalTraining._advance, self, (params, clients, weights)),
             Partial(_update, params),
             lanes_each,
         )
@@ -238,20 +202,46 @@ class LocalTraining:
     def _first(self, params: PyTree, clients: Clients) -> Progress:
         return self.moving_part(params, clients), *self.start(params)[1:]
 
-    def _advance(
-        self,
-        params: PyTree,
-        clients: Clients,
-        weights: Array | None,
-        task: Task,
-        step: Array,
-        progress: Progress,
-    ) -> Progress:
+    def _advance(self, given: Any, task: Task, step: Array, progress: Progress) -> Progress:
+        params, clients, weights = given
         return self.step_on(params, progress, self.batch(clients, task, step, weights))
 
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
         made = at_rate(self.optimizer or optax.sgd, self.learning_rate)
         return optax.with_extra_args_support(made)
+
+
+def shuffled(
+    positions: Int[Array, " b"], size: Array, seed: UInt32[Array, ""], epoch: Array, unroll: bool
+) -> Int[Array, " b"]:
+    """Where the permutation of `range(size)` for this seed and epoch sends `positions`.
+
+    Sorting random keys would need a static length, and so would pad every client to the largest.
+    The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012) works for a traced length, and costs a
+    batch only as much as the batch is long.
+
+    Unroll on an accelerator, where that makes one kernel. On a CPU, XLA would fuse the unrolled
+    passes into whatever reads the rows, and repeat them for every pixel.
+    """
+    size = size.astype(jnp.uint32)
+    salts = _hash(_hash(seed + _hash(epoch.astype(jnp.uint32))) + jnp.arange(_PASSES, dtype="u4"))
+
+    def swap_or_not(x: Array, constants: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = constants
+        partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
+        # Both members of a pair toss the same coin, which makes the pass a bijection.
+        return jnp.where(_hash(jnp.maximum(x, partner) ^ salt) >> 31, partner, x), None
+
+    constants = _hash(salts) % size, salts
+    start = positions.astype(jnp.uint32)
+    return jax.lax.scan(swap_or_not, start, constants, unroll=unroll)[0].astype(jnp.int32)
+
+
+def _hash(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """Scramble 32 bits, with the constants of MurmurHash3's last step."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def _reseeded(state: optax.OptState, key: Array) -> optax.OptState:

@@ -79,10 +79,10 @@ def simulate(
     if policy.needs_values and valuation.follows:
         raise InputError("this policy acts on values: pass value=, a function (round, key)")
     fed = fed if policy.proximal is None else fed.with_proximal(policy.proximal)
-    memory = policy.init(clients)
+    policy_state = policy.init(clients)
     tracker = Tracker.start(valuation, state.params, Ledger.start(clients.roster, beta=beta))
     history: list[Entry] = []
-    watch = _Exclusions(clients)
+    ids, empty = clients.ids, set()
 
     store = None
     if checkpoint is not None:
@@ -91,13 +91,13 @@ def simulate(
         config["policy"] = signatures.of_policy(policy)
         config["valuation method"] = signatures.of_valuation(value)
         store = Store(as_checkpoint(checkpoint).including(**config))
-        (state, memory), tracker, history = resume(store, (state, memory), tracker)
+        (state, policy_state), tracker, history = resume(store, (state, policy_state), tracker)
         if len(history) > rounds:
             raise InputError(f"{store.path} was saved after {len(history)} rounds, not {rounds}")
 
     for number in range(len(history), rounds):
         began = time.perf_counter()
-        chosen = policy.select(memory, state.round, state.select_key)
+        chosen = policy.select(policy_state, state.round, state.select_key)
         cohort = None if chosen is None else _padded(chosen, len(clients))
         if corrupt:  # What it returns is a second stack.
             count = fed.cohort_size(len(clients)) if cohort is None else len(cohort)
@@ -107,16 +107,16 @@ def simulate(
             round = corrupt(round, state.round_key(Stream.CORRUPT))
         estimates = {}
         occupied = np.asarray(round.sizes).any()
-        if value and (valuation.follows or (occupied and policy.scores(memory, state.round))):
+        if value and (valuation.follows or (occupied and policy.scores(policy_state, state.round))):
             context = contextvars.copy_context()
             context.run(SERVER_STEPS.set, fed.server_optimizer is not None)
             tracker, estimates = context.run(tracker.update, round, state.round_key(Stream.VALUE))
         estimate = next(iter(estimates.values()), None)
-        memory = policy.update(memory, round, estimate)
-        weights = policy.weigh(memory, round, estimate) if occupied else None
+        policy_state = policy.update(policy_state, round, estimate)
+        weights = policy.weigh(policy_state, round, estimate) if occupied else None
         state = fed.aggregate(state, round, weights, relative=policy.relative)
 
-        watch.warn(number, round, estimates)
+        _warn_of_exclusions(number, round, estimates, ids, empty)
         jax.block_until_ready((state, tracker.state))
         seconds = time.perf_counter() - began
         report = Report(round, state, estimate, tracker.ledger, seconds, weights)
@@ -125,7 +125,8 @@ def simulate(
         history.append(Entry(np.array(round.cohort), on_host, seconds, notes))
         del round, report  # Or two stacks of updates would be held while the next round trains.
         if store and store.due(last=number + 1 == rounds):
-            store.save(number + 1, (state, memory), [*map(Entry.to_log, history)], tracker.state)
+            log = [*map(Entry.to_log, history)]
+            store.save(number + 1, (state, policy_state), log, tracker.state)
 
     return Run(state, tracker.ledger, tracker.ledgers, history, tracker.finalize())
 
@@ -133,8 +134,10 @@ def simulate(
 def resume(store: Store, like: PyTree, tracker: Tracker) -> tuple[PyTree, Tracker, list[Entry]]:
     """What the store holds of a valued run, or else its beginning."""
     tree, log, state = store.load(like, tracker.state)
-    history = [*map(Entry.from_log, log or [])]
-    return tree, tracker.resumed(state, history), history
+    history, tracker = [*map(Entry.from_log, log or [])], dataclasses.replace(tracker, state=state)
+    for entry in history:
+        tracker = tracker.entered(entry.estimates, entry.cohort)
+    return tree, tracker, history
 
 
 def settings_of(
@@ -164,29 +167,23 @@ def _padded(chosen: Any, num_clients: int) -> Array:
     return jnp.asarray(np.pad(positions, (0, spare), constant_values=-1))
 
 
-class _Exclusions:
-    """Warns of clients that a round left out. An empty client is named only once."""
-
-    def __init__(self, clients: Clients) -> None:
-        self.ids = clients.ids
-        self.named_empty: set[int] = set()
-
-    def warn(self, number: int, round: Round, estimates: dict[str, Estimate]) -> None:
-        kept = np.asarray(round.included)
-        cohort, has_samples = np.asarray(round.cohort), np.asarray(round.sizes) > 0
-        empty = set(cohort[~has_samples & (cohort >= 0)].tolist()) - self.named_empty
-        self.named_empty |= empty
-        self._say(number, sorted(empty), "excluded for having no samples")
-        self._say(number, cohort[~kept & has_samples], "excluded for an update that is not finite")
-        for estimate in estimates.values():
-            broken = cohort[~np.isfinite(np.asarray(estimate.values))]
-            self._say(number, broken, "left out of the ledger for a value that is not finite")
-
-    def _say(self, number: int, positions: Any, what: str) -> None:
-        if len(positions):
-            names = ", ".join(repr(self.ids[position]) for position in positions)
+def _warn_of_exclusions(
+    number: int, round: Round, estimates: dict[str, Estimate], ids: Any, named: set[int]
+) -> None:
+    """An empty client is named only once, and then added to `named`."""
+    cohort, has_samples = np.asarray(round.cohort), np.asarray(round.sizes) > 0
+    empty = set(cohort[~has_samples & (cohort >= 0)].tolist()) - named
+    named |= empty
+    overflowed = cohort[~np.asarray(round.included) & has_samples]
+    unvalued = (cohort[~np.isfinite(np.asarray(each.values))] for each in estimates.values())
+    for positions, what in [
+        (sorted(empty), "excluded for having no samples"),
+        (overflowed, "excluded for an update that is not finite"),
+        *((each, "left out of the ledger for a value that is not finite") for each in unvalued),
+    ]:
+        if names := ", ".join(repr(ids[position]) for position in positions):
             who = f"client{'s' if len(positions) > 1 else ''} {names}"
-            warnings.warn(f"round {number}: {who} {what}", ValuationWarning, stacklevel=4)
+            warnings.warn(f"round {number}: {who} {what}", ValuationWarning, stacklevel=3)
 
 
 def round_game(

@@ -82,13 +82,10 @@ class Method:
 
     def __call__(self, game: Any, key: Array, **options: Any) -> Estimate:
         _, *others = inspect.signature(self.fn).parameters.values()
-        # A user's function may have another name for it.
-        unset = [
-            p.name for p in others if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
-        ]
-        names = [p.name for p in others if p.name == "key"] or [
-            n for n in unset if n not in options
-        ]
+        names = [p.name for p in others if p.name == "key"]
+        # A user's function may have another name for the key.
+        required = (p for p in others if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD)
+        names += [p.name for p in required if p.name not in options]
         return self.fn(game, **options, **dict.fromkeys(names[:1], key))
 
     def arguments(self, flags: Any = None) -> dict[str, Any]:

@@ -73,11 +73,8 @@ def gather_round(
     `cohort` has the clients' positions in `roster`. One whose update is not finite gets the size 0.
     The other arguments are those of `stack_updates`.
     """
-    count, sizes, stack = (
-        len(models),
-        np.array(sizes, float),
-        _Stack(params, are_updates, execution),
-    )
+    count, sizes = len(models), np.array(sizes, float)
+    stack = _Stack(params, are_updates, execution)
 
     def slots(size: int) -> int:
         wanted = max(cohort_slots(count), _FEWEST_SLOTS)

@@ -2,7 +2,8 @@
 
 An optimiser or a loss is known by what it does to fixed numbers, which a new release of Optax does
 not change. A policy or a valuation cannot be run apart from a round, so it is known by how it was
-made.
+made. Ours are known by the names of their factories and of the rules that those are given, such
+as `_policy` and `_uniform`: renaming one would refuse the checkpoints that hold it.
 """
 
 import contextlib
@@ -36,12 +37,12 @@ def of_rule(fed: FedAvg, params: PyTree, clients: Clients) -> dict[str, Any]:
     local = fed.local
     made = local.optimizer(local.learning_rate) if callable(local.optimizer) else local.optimizer
     found = {
-        name: _tried(_steps, optimizer, local.model.trainable_part(params))
+        name: _probed(_steps, optimizer, local.model.trainable_part(params))
         for name, optimizer in {"optimiser": made, "server optimiser": fed.server_optimizer}.items()
         if optimizer is not None
     }
     if not clients.spread:  # Each process would see other labels.
-        found["loss"] = _tried(_losses, fed, params, clients)
+        found["loss"] = _probed(_losses, fed, params, clients)
     return found
 
 
@@ -57,7 +58,7 @@ def of_valuation(value: Valuation | Value | None) -> dict[str, Any]:
         return signature(**described(method=value))
     if value.settings is not None:
         return signature(**value.settings)
-    if _is_ours(value.update):  # Sample values put their settings in the checkpoint themselves.
+    if _is_built_in(value.update):  # Sample values put their settings in the checkpoint themselves.
         return signature(method="built in")
     return signature(**described(method=value.update, init=value.init))
 
@@ -66,11 +67,11 @@ def described(**parts: Any) -> dict[str, Any]:
     """Plain settings; and functions' origins and settings, with those of their helpers."""
     seen: dict[str, Any] = {}
     for name, part in parts.items():
-        seen |= _parts(name, part, ours=False, path=())
+        seen |= _parts(name, part, built_in=False, path=())
     return seen
 
 
-def _tried(probe: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+def _probed(probe: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
     try:
         return signature(numbers=np.asarray(probe(*arguments), float).tolist())
     except Exception:  # The user's code may take only its own shapes. It then stays unseen.
@@ -105,33 +106,33 @@ def _losses(fed: FedAvg, params: PyTree, clients: Clients) -> Any:
 _summed = jax.jit(lambda loss, outputs, y: jnp.sum(loss(outputs, y))[None], static_argnums=0)
 
 
-def _parts(name: str, part: Any, ours: bool, path: tuple[Any, ...]) -> dict[str, Any]:
-    """What is seen of `part`, which the functions in `path` lead to. `ours` is about the last."""
+def _parts(name: str, part: Any, built_in: bool, path: tuple[Any, ...]) -> dict[str, Any]:
+    """What is seen of `part`, held by the last function in `path`, which may be `built_in`."""
     if part is None or isinstance(part, int | float | str):
         return {name: part} if part == part else {}
     if isinstance(part, functools.partial):
-        seen = _parts(name, part.func, ours, path)
-        within, ours = {**dict(enumerate(part.args)), **part.keywords}, _is_ours(part.func)
+        seen = _parts(name, part.func, built_in, path)
+        within, built_in = {**dict(enumerate(part.args)), **part.keywords}, _is_built_in(part.func)
     elif callable(part) and inspect.isfunction(function := inspect.unwrap(part)):
         if path and (function in path or function.__module__ != path[-1].__module__):
             return {name: function.__name__}  # Another module's source changes with its release.
         seen, within = {name: _origin(function)}, _settings(function)
-        ours, path = _is_ours(function), (*path, function)
+        built_in, path = _is_built_in(function), (*path, function)
     else:  # The user's own arrays and lists may be a log, which grows.
-        arrays = ours and all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(part))
+        arrays = built_in and all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(part))
         return {name: fingerprint(part)} if arrays else {}
     for key, value in within.items():
-        seen |= _parts(f"{name}.{key}", value, ours, path)
+        seen |= _parts(f"{name}.{key}", value, built_in, path)
     return seen
 
 
-def _is_ours(function: Any) -> bool:
+def _is_built_in(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("fedjax_value.")
 
 
 def _origin(hook: Any) -> str:
     """For one of ours, the name of its factory, which no release changes. Otherwise its source."""
-    if _is_ours(hook):
+    if _is_built_in(hook):
         return hook.__qualname__.partition(".")[0]
     with contextlib.suppress(OSError):
         return hashlib.sha256("".join(inspect.getsource(hook).split()).encode()).hexdigest()[:12]
@@ -144,7 +145,8 @@ def _settings(hook: Any) -> dict[str, Any]:
     assigned = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
     closed = inspect.getclosurevars(hook)
     found = dict(closed.nonlocals)
-    if not _is_ours(hook):  # Its names tell apart functions that have no source, or share a line.
+    if not _is_built_in(hook):
+        # Its names tell apart functions that have no source, or share a line.
         found |= {**closed.globals, "(names)": " ".join(hook.__code__.co_names)}
         found |= {f"(default {i})": value for i, value in enumerate(hook.__defaults__ or ())}
     return {name: value for name, value in found.items() if name not in assigned}

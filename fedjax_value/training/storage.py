@@ -63,9 +63,8 @@ def _change(name: str, old: Any, new: Any) -> str:
     if not all(isinstance(side, dict) and side.keys() == signature().keys() for side in (old, new)):
         return "" if old == new else f"{name} {old}, not {new}"
     (old,), (new,) = old.values(), new.values()
-    return (
-        "" if all(_close(old[key], new[key]) for key in old.keys() & new) else f"a different {name}"
-    )
+    same = all(_close(old[key], new[key]) for key in old.keys() & new)
+    return "" if same else f"a different {name}"
 
 
 def _close(old: Any, new: Any) -> bool:

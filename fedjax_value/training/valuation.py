@@ -56,15 +56,8 @@ class Ledger:
         roster = ids.roster if isinstance(ids, Clients) else ids
         roster = roster if isinstance(roster, Roster) else Roster.of(roster)
         zeros = np.zeros(len(roster.codes))  # JAX would compile for each number of clients.
-        accounts = (
-            zeros + average,
-            zeros,
-            zeros,
-            zeros,
-            zeros.astype(np.int32),
-            np.float64(0) + beta,
-        )
-        placed: Any = jax.device_put(accounts)
+        accounts = zeros + average, zeros, zeros, zeros, zeros.astype(np.int32)
+        placed: Any = jax.device_put((*accounts, np.float64(0) + beta))
         return cls(*placed, roster=roster)
 
     @property
@@ -105,15 +98,13 @@ class Ledger:
             return account.at[index].set(entries.astype(account.dtype), mode="drop")
 
         values, errors, beta = estimate.values, estimate.stderr, self.beta
+        average_errors = jnp.hypot(beta * self.average_stderr[index], (1 - beta) * errors)
         return dataclasses.replace(
             self,
             average=enter(self.average, moving_average(self.average[index], values, beta=beta)),
             total=enter(self.total, self.total[index] + values),
             stderr=enter(self.stderr, jnp.hypot(self.stderr[index], errors)),
-            average_stderr=enter(
-                self.average_stderr,
-                jnp.hypot(beta * self.average_stderr[index], (1 - beta) * errors),
-            ),
+            average_stderr=enter(self.average_stderr, average_errors),
             rounds=enter(self.rounds, self.rounds[index] + 1),
         )
 
@@ -218,13 +209,6 @@ class Tracker:
             for name, estimate in estimates.items()
         }
         return dataclasses.replace(self, ledgers=self.ledgers | new)
-
-    def resumed(self, state: Any, history: Sequence[Any]) -> "Tracker":
-        """With a saved state, and the accounts of the saved rounds."""
-        tracker = dataclasses.replace(self, state=state)
-        for entry in history:
-            tracker = tracker.entered(entry.estimates, entry.cohort)
-        return tracker
 
     def enrolled(self, new: Sequence[Id], params: PyTree) -> "Tracker":
         """With room for more clients, after the others. `params` is any global model."""

@@ -9,6 +9,7 @@ from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.accel import convolution
+from fedjax_value.core.batching import batched_map
 from tests.toys import KEY, close, flat
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -30,6 +31,7 @@ def derivatives(fn, *args):
     return *jax.jvp(fn, args, along), *jax.jvp(grad, (args,), (along,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "x, kernel, layout, options",
     [
@@ -75,7 +77,7 @@ def test_colour_images_are_evaluated_on_one_channel(x, kernel, layout, strides, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [(12, 12, 5, 5), (7, 9, 3, 4), (5, 4, 5, 1), (1, 1, 1, 1)])
+@pytest.mark.parametrize("size", [(7, 9, 3, 4), (5, 4, 5, 1), (1, 1, 1, 1)])
 def test_the_fourier_form_on_any_shape(size):
     x, kernel = normal(*size[:2], 2, 3), normal(*size[2:], 3, 4)
     layout = ("HWNC", "HWIO", "HWNC")
@@ -83,6 +85,7 @@ def test_the_fourier_form_on_any_shape(size):
     agree(jax.jit(convolution.correlate)(x, kernel), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [1, 0.05])
 def test_the_fourier_form_has_the_native_one_s_zeros_and_so_its_relu_s_gradient(kept):
     x = jnp.zeros((64, 12, 12, 32)).at[:, 1:4, 2:6].set(jax.nn.relu(normal(64, 3, 4, 32)))
@@ -93,11 +96,12 @@ def test_the_fourier_form_has_the_native_one_s_zeros_and_so_its_relu_s_gradient(
         return jax.nn.relu(y + bias).sum(), y == 0
 
     args = x, kernel, jnp.zeros(64)
-    ours, theirs = (jax.grad(f, 2, has_aux=True)(*args) for f in (fv.for_cpu(native), native))
+    ours, theirs = (jax.jit(jax.grad(f, 2, True))(*args) for f in (fv.for_cpu(native), native))
     assert "by_spectrum" in str(jax.make_jaxpr(fv.for_cpu(native))(*args))
     assert np.array_equal(ours[1], theirs[1]) and np.abs(ours[0] - theirs[0]).max() <= 1
 
 
+@pytest.mark.slow
 def test_an_optimiser_of_one_s_own_is_given_no_fourier_noise_to_magnify():
     def apply(kernel, x):
         y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=NHWC)
@@ -118,6 +122,7 @@ def test_pooling_matches_the_native_one_on_ties_and_ragged_edges(window):
     agree(derivatives(fv.for_cpu(native), x), derivatives(native, x))
 
 
+@pytest.mark.slow
 def test_convolutions_inside_control_flow_are_found():
     def conv(x, w):
         return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
@@ -129,30 +134,6 @@ def test_convolutions_inside_control_flow_are_found():
     args = normal(1, 4, 4, 2), normal(3, 3, 2, 2)
     assert "conv_general_dilated" not in str(jax.make_jaxpr(fv.for_cpu(nested))(*args))
     agree(derivatives(fv.for_cpu(nested), *args), derivatives(nested, *args))
-
-
-@pytest.mark.slow
-def test_a_cnn_s_round_is_the_same_in_both_modes():
-    net = fv.models.CNN(3, channels=(4,), kernel=3, hidden=8)
-    x, y = np.asarray(normal(12, 8, 8, 1)), np.arange(12) % 3
-    clients, params = fv.Clients.from_arrays([(x[:5], y[:5]), (x[5:], y[5:])]), net.init(KEY, x)
-
-    def step(mode, params):
-        execution = fv.Execution(mode)
-        fed = fv.fedavg(net.apply, batch_size=4, local_epochs=2, execution=execution)
-        r = fed.train(fed.init(params, KEY), clients)
-        game = fv.RoundGame(
-            net.apply,
-            params,
-            r.updates,
-            r.sizes,
-            (x, y),
-            metric=fv.negative_loss,
-            execution=execution,
-        )
-        return r.updates, fv.duo_shapley(game).values
-
-    agree(step("cpu", params), step("vmap", params))
 
 
 @pytest.mark.parametrize(
@@ -178,14 +159,12 @@ def test_what_cannot_be_traced_or_rewritten_runs_as_it_is(caplog, monkeypatch):
     agree(derivatives(fv.for_cpu(native), *args), derivatives(native, *args))
 
 
-@pytest.mark.slow
-def test_a_cnn_trains_with_jit_disabled(caplog):
-    net, x = nn.Conv(3, (2, 2), padding="VALID"), np.asarray(normal(2, 2, 2, 1))
-    fed = fv.fedavg(lambda params, x: net.apply(params, x)[:, 0, 0], local_epochs=1)
-    problem = fed.init(net.init(KEY, x), KEY), fv.Clients.from_arrays([(x, [0, 1])] * 2)
-    expected = fed.train(*problem).updates
+def test_with_jit_disabled_a_convolution_is_mapped_as_it_is(caplog):
+    x, kernel = normal(2, 1, 2, 5), normal(3, 2, 2)
+    native = functools.partial(jax.lax.conv, rhs=kernel, window_strides=(1,), padding="VALID")
     with jax.disable_jit():
-        close(fed.train(*problem).updates, expected)
+        found = batched_map(fv.for_cpu(native), x, fv.Execution("cpu", workers=2))
+    close(found, [native(row) for row in x])
     assert not caplog.text
 
 

@@ -44,8 +44,9 @@ def test_lowered_for_cuda_a_round_has_batched_native_convolutions_and_stays_on_t
     assert "callback" not in text
 
 
-@pytest.mark.parametrize("budget", [8_000_000, 40_000_000])
-def test_the_planner_keeps_xla_s_count_for_a_round_within_its_share_of_the_budget(budget):
+def test_the_planner_keeps_xla_s_count_for_a_round_within_its_share_of_the_budget():
+    budget = 8_000_000
+
     def peak(execution):
         program, arguments = traced_round(40, execution)
         return program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes

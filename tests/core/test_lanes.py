@@ -33,6 +33,7 @@ def test_packed_loops_give_their_own_results_in_the_planned_steps(width):
     assert len(steps) == width * lanes.span(LENGTHS, width) == {1: 26, 3: 27, 9: 81}[width]
 
 
+@pytest.mark.slow
 def test_stacks_that_end_at_different_times_can_be_vmapped():
     def mapped(lengths):
         return batched_map(counting([], 1 / 3), lengths, fv.Execution("vmap"))
@@ -53,6 +54,7 @@ def test_skewed_cohorts_waste_few_steps_and_even_ones_get_a_lane_each():
     assert lanes.lanes_for(np.array([7] * 999 + [7000]), 10) == 10  # A giant is seldom drawn.
 
 
+@pytest.mark.slow
 def test_a_lane_starts_each_client_afresh():
     clients, cohort = federation([40, 3, 0, 11, 7, 9]), [3, 0, -1, 2, 5, 1, 4]
 

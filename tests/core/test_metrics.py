@@ -9,11 +9,9 @@ import fedjax_value as fv
 from fedjax_value.core.metrics import BUILT_IN, METRICS
 from tests.toys import close
 
-pytestmark = pytest.mark.slow
-
-
 LOGITS = jnp.array([[2.0, -1, 0], [0, 300, 1], [1, 2, -jnp.inf], [0, 1, 3]])
 LABELS = jnp.array([0, 2, 1, 2])
+auroc = jax.jit(fv.auroc)
 
 
 def test_against_optax_and_a_count():
@@ -45,7 +43,8 @@ def test_against_scikit_learn(seed):
     rng = np.random.default_rng(seed)
     z, y = rng.normal(size=(12, 6)).astype("f4"), rng.integers(4, size=12)
     targets = np.stack([z[:, 0] + rng.normal(size=12), np.full(12, 0.1)], 1).astype("f4")
-    found = [fv.balanced_accuracy(z, y), fv.macro_f1(z, y), fv.r_squared(z[:, :1], targets[:, 0])]
+    found = [jax.jit(metric)(z, y) for metric in (fv.balanced_accuracy, fv.macro_f1)]
+    found.append(fv.r_squared(z[:, :1], targets[:, 0]))
     expected = [
         metrics.balanced_accuracy_score(y, z.argmax(1)),
         metrics.f1_score(y, z.argmax(1), average="macro"),
@@ -59,6 +58,7 @@ def test_against_scikit_learn(seed):
         fv.squared_error(z[:, :2], y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_auroc_against_scikit_learn_with_ties(seed):
     rng = np.random.default_rng(seed)
@@ -66,24 +66,26 @@ def test_auroc_against_scikit_learn_with_ties(seed):
     z = (rng.normal(size=(20, 5))[rng.integers(20, size=60)] * 2).astype("f4")
     p = np.asarray(jax.nn.softmax(z))
     expected = np.mean([metrics.roc_auc_score(y == c, p[:, c]) for c in range(4)])
-    close([fv.auroc(z, y), jax.jit(fv.auroc)(z, y)], [expected] * 2)
+    close(auroc(z, y), expected)
     score, y = z[:, 0].round(), y % 2
     forms = score, score[:, None], np.stack([0 * score, score], 1), 100 + score
-    close([fv.auroc(form, y) for form in forms], [metrics.roc_auc_score(y, score)] * 4)
+    close([auroc(form, y) for form in forms], [metrics.roc_auc_score(y, score)] * 4)
 
 
 def test_auroc_ranks_confident_rows_and_is_nan_where_it_has_no_meaning():
     z = jnp.array([[300.0, 0, 0], [200, 0, 0], [0, 0, 50]])
-    assert fv.auroc(z, jnp.array([0, 1, 2])) == pytest.approx((1 + 0.5 + 1) / 3)
+    assert auroc(z, jnp.array([0, 1, 2])) == pytest.approx((1 + 0.5 + 1) / 3)
     for outputs, y in [(z, [1, 1, 1]), (z, [0, 1, 3]), (z.at[0, 0].set(jnp.nan), [0, 1, 2])]:
-        assert np.isnan(fv.auroc(outputs, jnp.array(y)))
+        assert np.isnan(auroc(outputs, jnp.array(y)))
     with pytest.raises(fv.InputError, match="two classes"):
         fv.RoundGame(lambda w, x: w * x, 1.0, np.ones(2), [1, 1], (z, [1, 1, 1]), metric=fv.auroc)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METRICS)
 def test_a_weight_counts_as_so_many_copies_of_its_row(name):
     rng, metric = np.random.default_rng(0), METRICS[name].metric
     z, y = rng.normal(size=(30, 3)).astype("f4"), rng.integers(3, size=30)
     z, weights = z if metric in BUILT_IN else z[:, 0], rng.integers(4, size=30)
-    close(metric(z, y, weights=weights), metric(z.repeat(weights, 0), y.repeat(weights)))
+    score = jax.jit(metric)
+    close(score(z, y, weights=weights), score(z.repeat(weights, 0), y.repeat(weights)))

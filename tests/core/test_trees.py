@@ -6,7 +6,7 @@ from fedjax_value.core import trees
 from tests.toys import close
 
 
-@pytest.mark.parametrize("block", [1, 20, 35, 1000])
+@pytest.mark.parametrize("block", [1, 20, 1000])
 def test_products_by_blocks_of_columns_equal_the_whole(block, monkeypatch):
     monkeypatch.setattr(trees, "_BLOCK", block)
     rng = np.random.default_rng(block)

@@ -1,8 +1,6 @@
+import errno
 import functools
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -61,20 +59,14 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_round(tmp_path):
     assert seen == [0, 1, 2, 3, 4] and [path.name for path in tmp_path.iterdir()] == ["5"]
 
 
-@pytest.mark.slow
-def test_a_write_that_fails_as_on_a_full_disk_keeps_the_last_checkpoint(tmp_path):
-    pytest.importorskip("resource")
+def test_a_write_that_fails_keeps_the_last_checkpoint(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left")
+
     run(tmp_path, rounds=2)
-    # In a process of its own, since TensorStore's other writes go on failing in the background.
-    code = f"""
-import resource, runpy
-run = runpy.run_path({__file__!r})["run"]
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-run({str(tmp_path)!r})
-"""
-    command, root = [sys.executable, "-B", "-c", code], Path(__file__).parents[2]
-    failed = subprocess.run(command, capture_output=True, text=True, cwd=root)
-    assert "OSError: cannot write the checkpoint" in failed.stderr
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"cannot write.*No space"):
+        patch.setattr("tempfile.TemporaryFile", full)
+        run(tmp_path)
     same(run(tmp_path, rounds=3), run(rounds=3))
 
 
@@ -127,6 +119,11 @@ def test_a_policy_of_one_s_own_is_known_by_its_source_and_its_settings():
     used.weigh(None, None, None)
     for policy, differs in [(used, False), (powered(1), False), (powered(2), True), (other, True)]:
         assert bool(difference(saved, {"policy": signatures.of_policy(policy)})) == differs
+
+
+def test_the_ready_policies_keep_the_names_that_checkpoints_hold():
+    (seen,) = signatures.of_policy(fv.policies.afedsv_plus(participation=0.5)).values()
+    assert (seen["select"], seen["select.chances.rule"]) == ("_policy", "_proportional")
 
 
 def test_every_way_to_value_weigh_or_corrupt_has_a_signature_of_its_own():

@@ -15,10 +15,11 @@ CLIENTS = federation([7, 3, 12, 5, 0, 6, 4, 9, 2, 8], "abcdefghij")
 MASKS = np.array(
     [
         [name in group for name in "abcdefghij"]
-        for group in ["a", "e", "j", "bc", "aeh", "cdefg", "abcdefghij"]
+        for group in ["a", "e", "j", "cdefg", "aefghi", "abcdefghij"]
     ]
 )
 NOISE = fv.noisy_updates(np.arange(10) == 4, sigma=0.1, size=6)
+PLAIN = fv.fedavg(linear, learning_rate=0.2, local_epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_each_run_is_the_one_that_simulate_makes(mode, participation, corrupt):
     ):
         for place, members in enumerate(wave):
             only = fv.Policy(select=lambda _, number, key, m=members: fed.draw(key, CLIENTS, m))
-            run = fv.simulate(fed, model(), CLIENTS, KEY, rounds=3, corrupt=corrupt, policy=only)
+            run = fv.simulate(PLAIN, model(), CLIENTS, KEY, rounds=3, corrupt=NOISE, policy=only)
             close(trees.take(runs.state.params, place), run.params)
             seen += 1
     assert seen == len(MASKS)

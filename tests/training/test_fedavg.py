@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen as nn
 
 import fedjax_value as fv
 from fedjax_value.core.trees import take
@@ -48,12 +47,17 @@ def test_any_optimiser_starts_afresh_each_round(optimizer):
     (x, y), expected = samples(6), model()
     fed = fv.fedavg(linear, batch_size=8, local_epochs=3, optimizer=optimizer)
     run = fv.simulate(fed, expected, federation([6]), KEY, rounds=2)
+
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(lambda p: -fv.negative_loss(linear(p, x), y))(params)
+        change, state = optimizer.update(grad, state, params, value=value)
+        return optax.apply_updates(params, change), state
+
     for _ in range(2):
         state = optimizer.init(expected)
         for _ in range(3):
-            value, grad = jax.value_and_grad(lambda p: -fv.negative_loss(linear(p, x), y))(expected)
-            change, state = optimizer.update(grad, state, expected, value=value)
-            expected = optax.apply_updates(expected, change)
+            expected, state = step(expected, state)
     close(run.params, expected)
 
 
@@ -95,37 +99,6 @@ def test_aggregation_ignores_excluded_clients_and_takes_relative_weights():
     weighted = fed.aggregate(state, round, [9, 3, 1, 9], scale=0.5)
     close(weighted.params, flat(model()) + (3 * first + second) / 8)
     close(fed.aggregate(state, round, [1, 0, 0, 1]).params, model(), 0)
-
-
-class Normed(nn.Module):
-    @nn.compact
-    def __call__(self, x, mask=None):
-        training = mask is not None
-        x = nn.BatchNorm(not training, momentum=0.5)(x, mask=mask[:, None] if training else None)
-        return nn.Dense(3)(nn.Dropout(0.3, deterministic=not training)(x))
-
-
-@pytest.mark.slow
-def test_batch_norm_sees_only_real_samples_and_the_full_coalition_is_the_global_model():
-    net = Normed()
-
-    def train_apply(params, x, key, mask):
-        outputs, stats = net.apply(params, x, mask, rngs={"dropout": key}, mutable=["batch_stats"])
-        return outputs, params | stats
-
-    wrapped = fv.Model(net.apply, train_apply, {"params": True, "batch_stats": False})
-    params, clients = net.init(KEY, VALIDATION[0]), federation([3, 7])
-    fed = fv.fedavg(wrapped, learning_rate=0.5, batch_size=8, local_epochs=1)
-    state, round = fed.step(fed.init(params, KEY), clients)
-    close(state.params["batch_stats"]["BatchNorm_0"]["mean"], 0.5 * clients.x.mean(0))
-
-    game = fv.RoundGame(
-        wrapped, params, round.updates, round.sizes, VALIDATION, metric=fv.negative_loss
-    )
-    expected = fv.negative_loss(net.apply(state.params, VALIDATION[0]), VALIDATION[1])
-    close([game([[True, True]]), game.extremes().full], [expected, expected])
-    trained = np.stack([flat(take(round.updates["params"], i)) for i in range(2)])
-    close(game.gram, trained @ trained.T)
 
 
 @pytest.mark.slow

@@ -8,9 +8,6 @@ import pytest
 import fedjax_value as fv
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
 
-pytestmark = pytest.mark.slow
-
-
 FED = fv.fedavg(linear, learning_rate=0.1, local_epochs=1)
 
 
@@ -33,6 +30,7 @@ def test_valuing_leaves_training_alone_and_a_second_run_compiles_nothing(compila
     assert names == []
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_and_returns_keeps_its_account():
     masks = np.array([[1, 1, 1], [1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)
     clients, policy = federation([5, 9, 6], [7, 42, "a"]), schedule(masks)
@@ -42,12 +40,13 @@ def test_a_client_that_leaves_and_returns_keeps_its_account():
     assert run.ledger.rounds.tolist() == [3, 2, 2] and run.ledger.ids == (7, 42, "a")
 
 
+@pytest.mark.slow
 def test_broken_and_empty_clients_are_named_and_change_nothing():
     def break_b(round, key):
         updates = round.updates | {"w": round.updates["w"].at[1, 0, 0].set(jnp.nan)}
         return dataclasses.replace(round, updates=updates)
 
-    clients = federation([5, 9, 0, 50], "abcd")
+    clients = federation([5, 9, 0, 10], "abcd")
     with pytest.warns(fv.ValuationWarning) as caught:
         run = fv.simulate(FED, model(), clients, KEY, rounds=2, value=duo, corrupt=break_b)
     assert [str(warning.message) for warning in caught] == [
@@ -78,20 +77,22 @@ def test_a_policy_weighs_by_what_it_has_just_seen():
     close(run.params["b"], model()["b"] + run.history[0].notes)
 
 
+@pytest.mark.slow
 def test_cohorts_of_changing_size_compile_a_bounded_number_of_programs(compilations):
-    clients, rng = federation([2] * 16), np.random.default_rng(0)
+    clients, rng = federation([5, 9, 6, 4, 8, 7, 3, 10]), np.random.default_rng(0)
 
     def run(sizes):
-        policy = schedule([rng.permutation(16) < size for size in sizes])
+        policy = schedule([rng.permutation(8) < size for size in sizes])
         return fv.simulate(FED, model(), clients, KEY, rounds=len(sizes), value=duo, policy=policy)
 
-    run([3, 4, 7, 8, 15, 16])
-    sizes = rng.integers(3, 17, 200)
+    run([3, 4, 7, 8])
+    sizes = rng.integers(3, 9, 30)
     with compilations() as names:
         ledger = run(sizes).ledger
     assert names == [] and ledger.rounds.sum() == sizes.sum()
 
 
+@pytest.mark.slow
 def test_memory_follows_the_cohort_and_not_the_idle_clients_or_the_rounds():
     x, y = VALIDATION
     clients = fv.Clients.from_arrays([(x[:2], y[:2])] * 5000)

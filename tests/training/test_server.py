@@ -11,9 +11,6 @@ import pytest
 import fedjax_value as fv
 from tests.toys import KEY, VALIDATION, brute_shapley, close, federation, flat, linear, model
 
-pytestmark = pytest.mark.slow
-
-
 CLIENTS, PARAMS = federation([5, 9, 6]), model()
 PLAIN = fv.fedavg(linear, learning_rate=0.1, local_epochs=1)
 ADAM = dataclasses.replace(PLAIN, server_optimizer=optax.adam(0.1, eps=1e-3))
@@ -35,6 +32,7 @@ def test_fedadam_follows_its_formulas():
     close([nobody.params, nobody.server_state], [state.params, state.server_state], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["cpu", "vmap"])
 def test_a_coalition_s_model_is_what_the_server_would_have_made(mode):
     state = ADAM.step(ADAM.init(PARAMS, KEY), CLIENTS)[0]
@@ -51,6 +49,7 @@ def test_a_coalition_s_model_is_what_the_server_would_have_made(mode):
         fv.path_values(game)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [ADAM.server_optimizer, optax.sgd(1, momentum=0.9)])
 def test_a_run_s_values_sum_to_its_real_gain_and_it_resumes(server, tmp_path):
     fed = fv.fedavg(linear, learning_rate=0.1, local_epochs=1, server_optimizer=server)
@@ -80,18 +79,27 @@ def schedule(number):
     return 0.2 / (1 + number)
 
 
+@pytest.mark.slow
+def test_a_function_of_the_rate_is_given_the_learning_rate():
+    given, made = (
+        fv.fedavg(linear, learning_rate=rate, local_epochs=1, optimizer=optimizer)
+        for rate, optimizer in [(0.2, optax.adam), (0.01, optax.adam(0.2))]
+    )
+    close(*(fed.train(fed.init(PARAMS, KEY), CLIENTS).updates for fed in (given, made)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.adam])
 def test_a_schedule_gives_each_round_its_rate(optimizer):
     fed = fv.fedavg(linear, learning_rate=schedule, local_epochs=1, optimizer=optimizer)
     state = PLAIN.init(PARAMS, KEY)
     for rate in (0.2, 0.1, 0.2 / 3):
-        own = optimizer and optimizer(rate)
-        state = fv.fedavg(linear, learning_rate=rate, local_epochs=1, optimizer=own).step(
-            state, CLIENTS
-        )[0]
+        fixed = fv.fedavg(linear, learning_rate=rate, local_epochs=1, optimizer=optimizer)
+        state = fixed.step(state, CLIENTS)[0]
     close(fv.simulate(fed, PARAMS, CLIENTS, KEY, rounds=3).params, state.params)
 
 
+@pytest.mark.slow
 def test_whole_run_values_retrain_with_the_schedule_and_the_server():
     fed = dataclasses.replace(ADAM, schedule=schedule)
 
@@ -107,6 +115,7 @@ def test_whole_run_values_retrain_with_the_schedule_and_the_server():
     close(found.values, brute_shapley(value, 3))
 
 
+@pytest.mark.slow
 def test_sample_values_follow_the_schedule():
     fed = fv.fedavg(linear, learning_rate=lambda t: jnp.where(t == 1, 0.01, 0), local_epochs=1)
     problem = fed, PARAMS, CLIENTS, VALIDATION, KEY

@@ -11,9 +11,6 @@ from fedjax_value.training.methods import METHODS, answering
 from fedjax_value.training.valuation import Tracker
 from tests.toys import KEY, VALIDATION, close, federation, linear, model, round_game, round_parts
 
-pytestmark = pytest.mark.slow
-
-
 FED, CLIENTS = fv.fedavg(linear, learning_rate=0.1, local_epochs=1), federation([5, 9, 6])
 GAME = functools.partial(fv.round_game, FED, validation=VALIDATION, metric=fv.negative_loss)
 COUNTER = fv.Valuation(
@@ -47,6 +44,7 @@ def test_one_that_follows_sees_the_rounds_that_a_policy_skips():
     assert run(follower, policy=policy).result == [20, 36, 24]
 
 
+@pytest.mark.slow
 def test_or_and_the_screen_equal_their_folding_by_hand():
     state, summed = FED.init(model(), KEY), fv.SummedUpdates.start(model(), 3)
     screen = blank = fv.Screen.start(3, 3)
@@ -60,6 +58,7 @@ def test_or_and_the_screen_equal_their_folding_by_hand():
     close(run(blank.valuation(GAME)).result, screen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", answering("update"))
 def test_a_method_needs_what_it_declares(name):
     game, method = round_game(*round_parts(4)), METHODS[name]
@@ -84,6 +83,7 @@ def test_bad_valuations():
             fv.valued_by(name, FED, VALIDATION, **options)
 
 
+@pytest.mark.slow
 def test_tmr_by_name_decays_with_the_round():
     fed, clients = fv.fedavg(linear, learning_rate=0.1), federation([5, 9, 6])
     found = {}
@@ -112,6 +112,7 @@ def test_clients_cannot_join_a_state_that_has_no_room_for_them():
         joined(lambda params, ids: np.zeros(len(ids)))
 
 
+@pytest.mark.slow
 def test_valued_by_takes_a_function_in_place_of_a_name():
     def totals(method, **options):
         value = fv.valued_by(method, FED, VALIDATION, fv.negative_loss, **options)
@@ -122,3 +123,22 @@ def test_valued_by_takes_a_function_in_place_of_a_name():
     close(totals(lambda game, rng: fv.random_values(game, rng)), totals("random"))
     with pytest.raises(fv.InputError, match="not 'whole-run'"):
         totals(fv.whole_run_shapley)
+
+
+def estimate(values, stderr=0.0):
+    values = jnp.array(values)
+    return fv.Estimate(values, jnp.full(len(values), stderr), jnp.zeros(len(values), bool), 0)
+
+
+def test_accounts_by_hand():
+    ledger = fv.Ledger.start([7, "a", 42], beta=0.5)
+    ledger = ledger.record(estimate([-2.0, -8], 3), ledger.positions([42, 7]))
+    ledger = ledger.record(estimate([-4.0, np.nan], 4), ledger.positions([42, "a"]))
+    close([ledger.average, ledger.total], [[-4, 0, -2.5], [-8, 0, -6]])
+    close([ledger.stderr, ledger.average_stderr], [[3, 0, 5], [1.5, 0, np.hypot(0.75, 2)]])
+    assert ledger.ranks.tolist() == [2, 3, 1]  # Never valued is last, though 0 is the highest.
+
+
+def test_an_estimate_of_another_cohort_is_refused():
+    with pytest.raises(fv.InputError, match="2 values for 3 clients"):
+        fv.Ledger.start("abc").record(estimate([1.0, 2]))

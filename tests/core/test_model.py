@@ -67,6 +67,7 @@ def test_they_are_refused_under_jit_and_by_every_loss():
         fv.value_samples(apply, [start, start + np.eye(3)], [data], data, **rule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "last, width, metric",
     [
@@ -77,11 +78,13 @@ def test_they_are_refused_under_jit_and_by_every_loss():
 )
 def test_an_activation_that_changes_nothing_is_taken(last, width, metric):
     def value(members):
-        return float(metric(mixed(members, width) if members else 0 * X[:, :width], Y[width]))
+        logits = mixed(members, width) if members else 0 * X[:, :width]
+        return float(jax.jit(metric)(logits, Y[width]))
 
     close(fv.exact_shapley(game(last, width, metric)).values, brute_shapley(value, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [fv.RoundGame, fv.host_game, bare])
 def test_logits_that_lie_between_0_and_1_are_taken(build):
     found = game(lambda z: 0.5 + 2 * jnp.tanh(z), 1, fv.negative_loss, build, scale=0.01)
@@ -156,6 +159,7 @@ def test_one_that_takes_them_last_is_not():
         game(jnp.asarray, 3, metric)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "metric",
     [fv.r_squared, lambda z, y: sk.r2_score(y, z), lambda z, y: fv.r_squared(z, y)],

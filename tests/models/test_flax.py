@@ -40,7 +40,7 @@ def adapted(kind, drop=0.0):
     return (
         fv.from_nnx(Nnx(drop))
         if kind == "nnx"
-        else (fv.from_linen(Linen(drop)), Linen().init(KEY, X))
+        else (fv.from_linen(Linen(drop)), jax.jit(Linen().init)(KEY, X))
     )
 
 
@@ -81,10 +81,16 @@ def test_padding_stays_out_of_the_statistics_and_coalitions_use_the_running_ones
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
-def test_dropout_follows_the_step_s_key_and_sample_values_follow_real_retraining(kind):
+def test_dropout_follows_the_step_s_key(kind):
     model, params = adapted(kind, 0.3)
-    first, again, other = (model.train(params, X, jax.random.key(s), Y >= 0)[0] for s in (0, 0, 1))
+    train = jax.jit(model.train)
+    first, again, other = (train(params, X, jax.random.key(s), Y >= 0)[0] for s in (0, 0, 1))
     assert np.array_equal(first, again) and not np.allclose(first, other)
+
+
+@pytest.mark.slow
+def test_sample_values_follow_real_retraining_through_dropout_and_statistics():
+    model, params = adapted("nnx", 0.3)
     fed = fv.fedavg(model, learning_rate=0.1, batch_size=4, local_epochs=1)
 
     def loss(weights):

@@ -38,6 +38,7 @@ def test_skipping_rows_gives_the_values_of_evaluating_all(metric):
         assert wild > 1 or rows < all_rows / 2
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_convolve_may_change_one_far_row_and_is_evaluated_whole():
     def lookup(table, rows):
         return table[rows]
