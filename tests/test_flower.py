@@ -177,6 +177,7 @@ def test_under_a_server_optimiser_the_totals_sum_to_the_real_gain(inner, host):
     close(params, arrays(inner(fraction_evaluate=0).start(Nodes(), record(model()), 3).arrays))
 
 
+@pytest.mark.slow
 def test_a_valuation_s_state_grows_as_nodes_join():
     strategy, _ = run(Nodes(late=[B]), method="or")
     rounds = {A: 2, NOISY: 2, B: 1, FAILING: 1}
@@ -198,6 +199,7 @@ def plain_flower(nodes, start, rounds=2):
     return arrays(strategies.FedAvg(fraction_evaluate=0).start(nodes, record(start), rounds).arrays)
 
 
+@pytest.mark.slow
 def test_nodes_that_send_only_what_they_train_end_with_flower_s_own_model():
     def only_w(node, sent):
         sent.pop("b", None)
@@ -360,6 +362,7 @@ def worth(nodes, inner=None, rounds=2, **options):
         return value_nodes(inner or strategies.FedAvg(), nodes, *problem, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", [NODES, [B]])
 def test_nodes_that_reply_with_a_wrapper_s_prefix(wrapped):
     close(

@@ -58,6 +58,7 @@ def test_outputs_are_mixed_only_where_that_is_exact(apply):
     close(game.observe(MASKS)[1], one_by_one(apply, MASKS))
 
 
+@pytest.mark.slow
 def test_an_update_whose_outputs_overflow_harms_only_its_own_coalitions():
     updates = UPDATES | {"first": UPDATES["first"].copy()}
     updates["first"][0] = 3e38
@@ -74,6 +75,7 @@ def test_a_frozen_first_layer_is_run_once():
     )
 
 
+@pytest.mark.slow
 def test_the_switch_and_the_fallback(caplog, monkeypatch):
     assert not mixes_outputs(game_of(plain, first_layer=False)) and not caplog.text
     game = game_of(all_rows_at_once)

@@ -136,6 +136,7 @@ def test_what_is_refused_is_nan_where_it_cannot_be(y, message):
     assert np.isnan(jax.jit(lambda *a: [fv.accuracy(*a), fv.negative_loss(*a)])(x, y)).all()
 
 
+@pytest.mark.slow
 def test_one_hot_labels_train_nobody_under_jit():
     fed, clients = fv.fedavg(apply), fv.Clients.from_arrays([(np.eye(2), np.eye(2))])
     assert not jax.jit(fed.train)(fed.init(np.eye(2), KEY), clients).included.any()
@@ -212,6 +213,7 @@ def test_nan_in_the_validation_set_or_before_the_round_is_named(host):
         assert np.isnan(fv.exact_shapley(build(apply, w, updates, SIZES, (x, y))).values).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 3])
 def test_logit_gaps_give_the_metrics_exactly_with_ties_masks_and_padding(count):
     rng = np.random.default_rng(0)

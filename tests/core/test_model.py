@@ -125,6 +125,7 @@ def test_value_clients_reads_a_sigmoid_that_is_trained_by_a_loss_of_its_own():
     close(*(fv.value_clients(fed, *rest, progress=False).values for fed in feds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [jnp.asarray, np.asarray])
 def test_a_metric_gets_its_labels_as_they_were_given(read):
     y = Y[1][:, None] > 0
@@ -174,6 +175,7 @@ def test_a_whole_run_s_targets_may_lie_far_from_0(metric):
     close(found.values, truth(lambda members: sk.r2_score(X, mixed(members))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [fv.RoundGame, fv.host_game])
 def test_a_round_s_are_refused_where_float32_would_lose_them(build):
     def joint(shift):

@@ -50,6 +50,7 @@ def test_a_model_that_does_not_convolve_may_change_one_far_row_and_is_evaluated_
     close(fv.leave_one_out(game).values, [0, 1 / 300])
 
 
+@pytest.mark.slow
 def test_by_default_an_update_that_moves_only_the_surest_rows_is_seen():
     x = np.zeros((300, 6, 2), "f4")
     x[:, 0, 0], x[-30:, 0, 1] = np.arange(1, 301), 1

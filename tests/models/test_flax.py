@@ -170,6 +170,7 @@ def test_an_nnx_module_that_takes_its_streams_in_the_call_gets_the_step_s():
     close([z, model.apply(params, X)], [Net()(X, nnx.Rngs(KEY)), X])
 
 
+@pytest.mark.slow
 def test_lora_s_base_and_a_batch_norm_that_was_frozen_stay_so():
     rngs = nnx.Rngs(0)
     module = nnx.Sequential(

@@ -68,6 +68,7 @@ class Restless(nn.Linear):
         return self.gain * x @ self.weight.T + self.cache.setdefault("bias", 1 * self.bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [(), ("weight", "gain")])
 def test_a_layer_that_changes_itself(frozen):
     module = Restless()
@@ -94,6 +95,7 @@ def test_a_function_on_the_host_that_writes_to_its_parameters():
     close(found, truth(module, after))
 
 
+@pytest.mark.slow
 def test_a_batch_norm_without_running_statistics_sees_all_the_rows(monkeypatch):
     monkeypatch.setattr("fedjax_value.games.torch._MOST_ROWS", 10)
     module = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, track_running_stats=False))
