@@ -174,8 +174,7 @@ def cohorts(path: Path, rounds: int) -> list[list[str]]:
     """For each round, who trained."""
     table = read_table(path, ("round", "client"), Reading())
     numbers, names = table.counts("round"), np.asarray(table.text("client"))
-    for row in np.flatnonzero(numbers >= rounds):
-        raise table.refuse("round", int(row), f"is past the checkpoints' last round, {rounds - 1}")
+    table.refuse("round", numbers >= rounds, f"is past the checkpoints' last round, {rounds - 1}")
     for number in sorted(set(range(rounds)) - set(numbers.tolist())):
         raise InputError(f"{path} has nobody in round {number}; rounds count from 0")
     return [names[numbers == number].tolist() for number in range(rounds)]

@@ -1,1 +1,1 @@
-"""Data sources, partitions, corruptions and `Clients`."""
+"""Data sources, tables, partitions, scenarios and `Clients`."""

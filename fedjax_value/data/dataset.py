@@ -27,7 +27,7 @@ def annotate(name: str, *notes: str) -> str:
 
 
 def split_note(split: str | None) -> str:
-    """Say so if another split stands in for the test split."""
+    """Say so if another split serves as the test split."""
     return "" if split in (None, "test") else f"tested on its {split} split"
 
 

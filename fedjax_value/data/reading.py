@@ -10,7 +10,7 @@ from typing import Any
 
 from fedjax_value.core.checks import InputError
 
-MAX_BYTES = 8 * 2**30
+MAX_BYTES, MAX_TABLE_BYTES = 8 * 2**30, 4 * 2**30
 MAX_EXPANSION = 256
 """A large data set may take so many times its files' size in memory."""
 
@@ -34,6 +34,27 @@ def check_expansion(source: object, size: int, packed: int, small: int = 2**28) 
             f"{source} expands to over {MAX_EXPANSION} times its size: if it really "
             "holds that much, save it uncompressed, and a table as CSV"
         )
+
+
+class TableLimit:
+    """What a table may grow to as it is read, so that a small file cannot fill the memory."""
+
+    SMALL = 2**26
+
+    def __init__(self, path: Path, packed: int) -> None:
+        self.path, self.packed, self.size, self.spent = path, packed, 0, 0
+        self.spend()
+
+    def spend(
+        self, text: int = 0, cells: int = 0, rows: int = 0, columns: int = 0, other: int = 0
+    ) -> None:
+        """Count what is about to be made, with `text` and `other` in bytes. Raise if too much."""
+        self.size += max(text, 8 * cells)
+        self.spent += text + 8 * cells + 160 * rows + 4096 * columns + other
+        if max(self.size, self.packed) > MAX_TABLE_BYTES:
+            limit = MAX_TABLE_BYTES >> 30
+            raise InputError(f"{self.path} is over the limit of {limit} GiB for a table")
+        check_expansion(self.path, self.spent, self.packed, self.SMALL)
 
 
 def first_line(error: BaseException) -> str:

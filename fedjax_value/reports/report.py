@@ -158,7 +158,7 @@ def _records(path: Path) -> list[Any]:
 
 def _copies(left_out: collections.Counter) -> list[int]:
     """How many were found within a client, across clients, and in the validation set."""
-    kinds = [duplicates.OWN], [duplicates.SHARED], [duplicates.LEAKED, duplicates.VALIDATION]
+    kinds = [duplicates.REPEATED], [duplicates.SHARED], [duplicates.LEAKED, duplicates.VALIDATION]
     return [sum(n for (_, why), n in left_out.items() if why in kind) for kind in kinds]
 
 

@@ -23,14 +23,6 @@ from fedjax_value.models import MODELS, network
 from fedjax_value.training.checkpoint import Checkpoint
 from fedjax_value.training.fedavg import fedavg
 
-POOLED = {
-    ("linear", False): "logistic regression",
-    ("linear", True): "ridge regression",
-    ("trees", False): "gradient-boosted trees",
-    ("trees", True): "gradient-boosted trees",
-}
-"""By the learner's name, and whether it is for a regression."""
-
 _FEDAVG_FLAGS = ("rounds", "learning_rate", "batch_size", "local_epochs")
 # The probability that is left for the classes of which a coalition has no row.
 _UNSEEN = 0.01
@@ -71,7 +63,8 @@ class Learning:
         """What is trained, for the report."""
         if self.learner in MODELS:
             return f"Our {self.learner}, trained by {self.rounds} rounds of federated averaging"
-        model = POOLED[str(self.learner), rows.regression]
+        linear = "ridge regression" if rows.regression else "logistic regression"
+        model = "gradient-boosted trees" if self.learner == "trees" else linear
         return f"scikit-learn's {model}, fitted on each group's pooled rows"
 
     def learner_for(
@@ -82,7 +75,7 @@ class Learning:
         checkpoint: Checkpoint | None = None,
         on_progress: Callable[[float], Any] = lambda trainings: None,
     ) -> "Pooled | Federated":
-        """`on_progress` is told of further work, in trainings of everybody."""
+        """`on_progress` is called with further work, in trainings of everybody."""
         if self.learner in MODELS:
             return Federated(self, rows, fold, seed, checkpoint, on_progress)
         return Pooled(str(self.learner), rows, fold, seed, on_progress)
@@ -107,9 +100,9 @@ class Pooled:
         """Each coalition's outputs on the fold's validation rows."""
         training, x_val = self.fold.training, self.x[self.fold.validation]
         for members in masks:
-            own = training[members[self.rows.owners[training]]]
-            self.on_progress(len(own) / len(training))
-            model = self.fitted(own)
+            places = training[members[self.rows.owners[training]]]
+            self.on_progress(len(places) / len(training))
+            model = self.fitted(places)
             with self._threads():
                 found = self._predicted(model, x_val)
             yield found
@@ -118,20 +111,20 @@ class Pooled:
         """A small fit's threads only wait for each other, and for long if the machine is busy."""
         return _pools().limit(limits=1 if self.x.size < _FEWEST_THREADED else None)
 
-    def fitted(self, own: np.ndarray) -> Any:
+    def fitted(self, places: np.ndarray) -> Any:
         """The model of those rows."""
         from sklearn import dummy, ensemble, exceptions, linear_model  # Slow to import.
 
-        regression, y = self.rows.regression, self.rows.y[own]
+        regression, y = self.rows.regression, self.rows.y[places]
         small = len(self.rows.class_names) == 2 and self.x.size * self.x.shape[1] < _MOST_NEWTON
         if (y == y[:1]).all():
-            if not len(own):  # A client of one row has none in the fold that scores it.
-                own, y = self.fold.training, self.rows.y[self.fold.training]
+            if not len(places):  # A client of one row has none in the fold that scores it.
+                places, y = self.fold.training, self.rows.y[self.fold.training]
             model = dummy.DummyRegressor() if regression else dummy.DummyClassifier()
         elif self.kind == "trees":
             boosted: Any = ensemble.HistGradientBoostingClassifier
             boosted = ensemble.HistGradientBoostingRegressor if regression else boosted
-            leaf = int(np.clip(len(own) // 10, 2, 20))  # With its usual 20, a few rows never split.
+            leaf = int(np.clip(len(y) // 10, 2, 20))  # With its usual 20, a few rows never split.
             model = boosted(min_samples_leaf=leaf, early_stopping=False, random_state=self.seed)
         elif regression:
             model = linear_model.RidgeCV(np.logspace(-2, 4, 13))
@@ -142,7 +135,8 @@ class Pooled:
         with quiet, self._threads():
             warnings.filterwarnings("ignore", "The number of unique classes")
             # Ridge's choice of penalty needs the precision, and so does a Cholesky factor.
-            return model.fit(self.x[own].astype(float) if regression or small else self.x[own], y)
+            x = self.x[places]
+            return model.fit(x.astype(float) if regression or small else x, y)
 
     def _predicted(self, model: Any, x: np.ndarray) -> np.ndarray:
         if self.rows.regression:
@@ -150,9 +144,8 @@ class Pooled:
         unseen = len(self.rows.class_names) - len(model.classes_)
         found = np.full((len(x), len(self.rows.class_names)), _UNSEEN / max(unseen, 1))
         # In float32, confident rows would all tie at a probability of 1.
-        found[:, model.classes_] = model.predict_proba(x.astype(float)) * (
-            1 - _UNSEEN * bool(unseen)
-        )
+        probabilities = model.predict_proba(x.astype(float))
+        found[:, model.classes_] = probabilities * (1 - _UNSEEN * bool(unseen))
         return found
 
 
@@ -176,23 +169,20 @@ class Federated:
         checkpoint: Checkpoint | None,
         on_progress: Callable[[float], Any],
     ) -> None:
-        self.rows, self.fold, self.rounds = rows, fold, options.rounds
+        self.rows, self.fold = rows, fold
         x, y, self.scale = encoded(rows, fold.training), rows.y, (0.0, 1.0)
         if rows.regression:
             self.scale = y[fold.training].mean(), y[fold.training].std() or 1.0
             y = (y - self.scale[0]) / self.scale[1]
-        y, owners = (
-            y.astype(np.float32 if rows.regression else np.int32),
-            rows.owners[fold.training],
-        )
+        y = y.astype(np.float32 if rows.regression else np.int32)
+        owners = rows.owners[fold.training]
         # Every fold has the same shapes, so that one program serves them all: the validation rows
         # follow the last client's, and belong to nobody.
         order = np.argsort(owners, kind="stable")
         stored = np.append(fold.training[order], fold.validation)
         offsets = np.searchsorted(owners[order], np.arange(len(rows.clients) + 1))
         data: Any = jax.device_put((x[stored], y[stored], offsets.astype(np.int32)))
-        self.clients = Clients(*data, roster=Roster.of(rows.clients))
-        self.x_val = x[fold.validation]
+        clients = Clients(*data, roster=Roster.of(rows.clients))
 
         init, apply = network(options.learner, len(rows.class_names) or 1)
         model_key, self.key = jax.random.split(jax.random.key(seed))
@@ -200,8 +190,13 @@ class Federated:
         settings = {name: getattr(options, name) for name in _FEDAVG_FLAGS if name != "rounds"}
         loss = metrics.squared_error if rows.regression else metrics.cross_entropy
         self.fed = fedavg(apply, loss=loss, **settings)
-        self._hooks: Any = {"checkpoint": checkpoint}
-        self._hooks["on_progress"] = lambda rounds: on_progress(rounds / self.rounds)
+        padded = np.resize(x[fold.validation], (-(-len(fold.validation) // 64) * 64, *x.shape[1:]))
+        self._trainer = Trainer(
+            *(self.fed, self.params, clients, self.key, outputs_on(self.fed, padded)),
+            rounds=options.rounds,
+            checkpoint=checkpoint,
+            on_progress=lambda rounds: on_progress(rounds / options.rounds),
+        )
 
     def __call__(self, masks: np.ndarray) -> Iterator[np.ndarray]:
         """Each coalition's outputs on the fold's validation rows."""
@@ -209,16 +204,6 @@ class Federated:
 
         for padded in self._trainer(masks):
             found = padded[: len(self.fold.validation)].astype(float)
-            yield (
-                self.scale[0] + self.scale[1] * found[:, 0]
-                if self.rows.regression
-                else softmax(found, 1)
-            )
+            mean, spread = self.scale
+            yield mean + spread * found[:, 0] if self.rows.regression else softmax(found, 1)
         self._trainer.warn_of_lapses()
-
-    @functools.cached_property
-    def _trainer(self) -> Trainer:
-        x = self.x_val
-        padded = np.resize(x, (-(-len(x) // 64) * 64, *x.shape[1:]))
-        problem = self.fed, self.params, self.clients, self.key, outputs_on(self.fed, padded)
-        return Trainer(*problem, rounds=self.rounds, **self._hooks)

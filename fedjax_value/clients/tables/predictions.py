@@ -43,12 +43,12 @@ class Predictions:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def warnings(self) -> list[str]:
-        """What a user must be told."""
+        """What may have cost a client its pay."""
         empty = (name for name, size in self.sizes.items() if not size)
         return [f"the client {name!r} is excluded for having no samples" for name in empty]
 
     def study(self, options: Any) -> WholeRunStudy:
-        """A study that has been told it all, and has some budget left."""
+        """A study that holds all these outputs, and has some budget left."""
         sizes = np.array([*self.sizes.values()])
         spent = sum(members @ sizes for members, _ in self.outputs.values()) / sizes.sum()
         trainings = options.trainings or spent + _MORE_TRAININGS
@@ -70,7 +70,7 @@ def read(options: Any) -> Predictions:
     if not (folder := options.predictions).is_dir():
         raise InputError(f"no such folder: {folder}")
     files = tables_in(folder)
-    notes = [note[0].upper() + note[1:] for note in others_in(folder, [*files.values()])]
+    notes = [note[0].upper() + note[1:] for note in others_in(folder, files.values())[0]]
     files = {key_of(name): path for name, path in files.items()}
     labels = files.get("labels") if options.validation is None else options.validation
     if not isinstance(labels, Path) or "sizes" not in files:
@@ -89,24 +89,24 @@ def read(options: Any) -> Predictions:
         if name in ("labels", "sizes", "coalitions") or path.samefile(labels):
             continue
         members = _members(path, listed.get(name, name), sizes)
-        if (
-            members.any()
-            and (other := coalitions.setdefault(members.tobytes(), (path, members))[0]) != path
-        ):
-            raise InputError(f"{other} and {path} are for the same clients")
+        if members.any():
+            other = coalitions.setdefault(members.tobytes(), (path, members))[0]
+            if other != path:
+                raise InputError(f"{other} and {path} are for the same clients")
     counted = np.array([*sizes.values()]) > 0
     needed = zip([*sizes, "joint"], [*np.diag(counted), counted], strict=True)
-    if lacking := [
-        name for name, mask in needed if mask.any() and mask.tobytes() not in coalitions
-    ]:
+    lacking = [name for name, mask in needed if mask.any() and mask.tobytes() not in coalitions]
+    if lacking:
         raise InputError(
             f"{folder} has no predictions named {', '.join(lacking)}: the values need each "
             "client's own model, and the joint one"
         )
-    kind, found, said = answers.outputs([path for path, _ in coalitions.values()], options.outputs)
-    told = {path: (members, found[path]) for path, members in coalitions.values()}
-    notes = *answers.notes, *said, *of_sizes, *notes
-    return Predictions(str(folder), sizes, answers.y, answers.class_names, kind, told, notes)
+    kind, found, guesses = answers.outputs(
+        [path for path, _ in coalitions.values()], options.outputs
+    )
+    outputs = {path: (members, found[path]) for path, members in coalitions.values()}
+    notes = *answers.notes, *guesses, *of_sizes, *notes
+    return Predictions(str(folder), sizes, answers.y, answers.class_names, kind, outputs, notes)
 
 
 def next_coalitions(study: WholeRunStudy) -> pd.DataFrame:

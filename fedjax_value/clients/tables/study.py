@@ -135,9 +135,8 @@ class TableOptions(Reading, Learning, Source):
             return dataclasses.replace(self, metric=_metric_for(self.metric, len(rows.class_names)))
         _check_rows(rows)
         learning, count = self.learning_for(rows), len(np.unique(rows.owners[~rows.held]))
-        trainings = self.trainings or (
-            max(2 ** (count - 1), 2) if count <= _MOST_EXACT else _TRAININGS
-        )
+        default = max(2 ** (count - 1), 2) if count <= _MOST_EXACT else _TRAININGS
+        trainings = self.trainings or default
         check_study(count, trainings, "--trainings")
         quick = learning["learner"] == "linear" and is_small(rows)
         chosen = {

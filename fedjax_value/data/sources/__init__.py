@@ -50,9 +50,7 @@ def load_dataset(
     """
     how = Reading(**options)
     if source is None:
-        subset = (
-            importlib.resources.files("fedjax_value.data.sources") / "shipped/fashion_mnist.npz"
-        )
+        subset = importlib.resources.files(__name__) / "shipped/fashion_mnist.npz"
         with importlib.resources.as_file(subset) as path:
             return load_npz(path, "Fashion-MNIST subset shipped with fedjax_value")
     if source == "":

@@ -110,7 +110,6 @@ def load_folders(folder: Path, name: str) -> Dataset:
 
     For a natural split, the training images are a level deeper: `CLIENT/CLASS/IMAGE`.
     """
-
     splits = {sub.name.lower(): sub for sub in _subfolders(folder)}
     root = splits.get("train", folder)
     split = next((s for s in TEST_SPLITS if s in splits and _files(_subfolders(splits[s]))), None)

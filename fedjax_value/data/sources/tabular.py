@@ -44,11 +44,8 @@ def _classified(rows: Rows, reading: Reading, label: str) -> Rows:
     if not rows.regression:
         return rows
     count = len(np.unique(rows.labels))
-    if (
-        reading.task == "regression"
-        or (rows.labels % 1).any()
-        or count * _FEWEST_EACH > len(rows.x)
-    ):
+    fractions, rare = (rows.labels % 1).any(), count * _FEWEST_EACH > len(rows.x)
+    if reading.task == "regression" or fractions or rare:
         raise InputError(
             f"{rows.name}: {label} has {count:,} distinct numbers, so this is a regression, which "
             "fedjax-value value takes. If they are classes, pass --task classification"

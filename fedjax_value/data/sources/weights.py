@@ -41,8 +41,8 @@ def load_weights(path: Path) -> dict[str, np.ndarray]:
                 raise InputError(f"{path}: {key} holds {array.dtype}, not real numbers")
     folder = path if path.is_dir() else path.parent
     # Beside a file of another name, the settings may be another model's.
-    own = path.is_dir() or path.stem == "adapter_model"
-    if own and (config := folder / "adapter_config.json").is_file():
+    is_peft = path.is_dir() or path.stem == "adapter_model"
+    if is_peft and (config := folder / "adapter_config.json").is_file():
         with reading(config, KeyError, TypeError, AttributeError, ZeroDivisionError, re.error):
             arrays = Adapters(arrays)
             arrays.scales = _scales(json.loads(config.read_bytes()), arrays)

@@ -44,7 +44,7 @@ _FEWEST = 20
 _DATES = (32874, 51136), (19900101, 20400101), (1e9, 2.2e9), (1e12, 2.2e12)
 # Cohen's kappa between the labels of rows with neighbouring values: enough to be paid for, and
 # more than a measurement reaches. One with an AUROC of 0.975 has about 0.75.
-_TELLING, _PERFECT = 0.2, 0.9
+_INFORMATIVE, _PERFECT = 0.2, 0.9
 # A measurement that should have had so many ties, and has under a tenth of those, is none.
 _FEWEST_TIES = 8
 
@@ -56,6 +56,10 @@ class Column:
     title: str
     role: str
     detail: str = ""
+
+    @property
+    def is_id(self) -> bool:
+        return self.role in (ID, OTHER_ID)
 
 
 def is_id(title: str) -> bool:
@@ -100,9 +104,8 @@ def read_labels(stack: Stack, column: str) -> tuple[np.ndarray, np.ndarray, list
     numbers, others = stack.tally(column)
     if not numbers + others:
         raise InputError(f"{stack.first.path}: the column {title} is empty")
-    stray = (
-        task == "auto" and numbers > others and len(set(stack.text(column))) > MOST_NUMBERED_CLASSES
-    )
+    stray = task == "auto" and numbers > others  # A few words among a regression's numbers.
+    stray = stray and len(set(stack.text(column))) > MOST_NUMBERED_CLASSES
     if not others or stray or task == "regression":
         advice = "; correct it, or pass --missing with that text"
         values = stack.numbers(column, advice + ", or --task classification" * stray)
@@ -111,8 +114,8 @@ def read_labels(stack: Stack, column: str) -> tuple[np.ndarray, np.ndarray, list
         whole = not (distinct % 1).any() and np.abs(distinct).max() <= 2**53
         many = len(distinct) > (MOST_NUMBERED_CLASSES if whole else 2)
         if task == "regression" or (task == "auto" and many and column not in stack.categorical):
-            told = f"{len(distinct):,} distinct numbers, from {distinct[0]:g} to {distinct[-1]:g}"
-            return values, labelled, [_task("Regression", title, told, task)]
+            found = f"{len(distinct):,} distinct numbers, from {distinct[0]:g} to {distinct[-1]:g}"
+            return values, labelled, [_task("Regression", title, found, task)]
         labels, notes = np.where(labelled, values, distinct[0]), []
         labels = labels.astype(np.int64) if whole else labels.astype(str)
     else:
@@ -120,8 +123,8 @@ def read_labels(stack: Stack, column: str) -> tuple[np.ndarray, np.ndarray, list
         labels, notes = stack.names(column, labelled)
     classes = np.unique(labels[labelled])
     listed = ", ".join(map(str, classes[:10])) + ", …" * (len(classes) > 10)
-    told = f"{len(classes):,} classes ({listed})"
-    return labels, labelled, [_task("Classification", title, told, task), *notes]
+    contents = f"{len(classes):,} classes ({listed})"
+    return labels, labelled, [_task("Classification", title, contents, task), *notes]
 
 
 def summary(columns: Iterable[Column]) -> list[str]:
@@ -148,8 +151,8 @@ def levels(stack: Stack, key: str) -> tuple[np.ndarray, np.ndarray, list[tuple[s
     return merged[codes], names, [(cell, usual) for cell, usual in pairs if cell != usual]
 
 
-def _task(name: str, title: str, told: str, asked: str) -> str:
-    return f"{name}{', as asked' * (asked != 'auto')}: {title} has {told}"
+def _task(name: str, title: str, contents: str, asked: str) -> str:
+    return f"{name}{', as asked' * (asked != 'auto')}: {title} has {contents}"
 
 
 def _asked(stack: Stack, titles: Mapping[str, str], taken: Mapping[str, str]) -> dict[str, str]:
@@ -218,7 +221,7 @@ def _all_differ(cells: np.ndarray, owners: np.ndarray | None) -> bool:
     return not fractions and not pairs.duplicated().mean() > 0.02
 
 
-def check(
+def check_leaks(
     stack: Stack,
     columns: Mapping[str, Column],
     x: np.ndarray,
@@ -243,9 +246,9 @@ def check(
                 continue
             if role == CATEGORY and not _are_codes(stack, keys[place], values):
                 continue
-            own = rows[~np.isnan(values[rows])]
-            for groups in (0 * own, clients[own]):  # Each client may number its own rows.
-                if _leaks_label(values[own], y[own], groups, role == CATEGORY, regression):
+            filled = rows[~np.isnan(values[rows])]
+            for groups in (0 * filled, clients[filled]):  # Each client may number its own rows.
+                if _leaks_label(values[filled], y[filled], groups, role == CATEGORY, regression):
                     flag = "--numeric" if role == NUMBER else "--categorical"
                     raise InputError(
                         f"{stack.first.path}: {column.title} looks like serial numbers or dates, "
@@ -292,17 +295,16 @@ def _leaks_label(
     values, y, groups = values[order], y[order], groups[order]
     paired = groups[1:] == groups[:-1]
     cells = pd.factorize(groups * (y.max() + 1) + y)[0]
-    chance = (
-        (np.bincount(cells)[cells] - 1) / np.maximum(np.bincount(groups)[groups] - 1, 1)
-    ).sum()
-    chance *= paired.sum() / max((np.bincount(groups)[groups] > 1).sum(), 1)
+    alike, sizes = np.bincount(cells)[cells], np.bincount(groups)[groups]
+    chance = ((alike - 1) / np.maximum(sizes - 1, 1)).sum()
+    chance *= paired.sum() / max((sizes > 1).sum(), 1)
     if paired.sum() - chance < 4:  # Each group has one class, or nearly.
         return False
     agreeing = (paired & (y[1:] == y[:-1])).sum()
     # However the classes were issued, each group's order must pass from one to the next.
     changes = cells.max() + 1 - len(np.unique(groups))
     kappa = (agreeing - chance) / max(paired.sum() - changes - chance, 1)
-    if kappa < _TELLING or agreeing - chance < 2 * paired.sum() ** 0.5:
+    if kappa < _INFORMATIVE or agreeing - chance < 2 * paired.sum() ** 0.5:
         return False
     gaps = np.diff(values)[paired]
     steps = gaps[gaps > 0]

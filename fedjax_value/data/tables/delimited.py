@@ -7,6 +7,7 @@ rows are counted off first.
 import collections
 import contextlib
 import csv
+import dataclasses
 import io
 import itertools
 import re
@@ -18,11 +19,11 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.reading import check_expansion
+from fedjax_value.data.reading import TableLimit
 from fedjax_value.data.tables import Reading, table
-from fedjax_value.data.tables.table import Table, key_of, titles_of
+from fedjax_value.data.tables.table import UNNAMED, Table, composed, key_of
 
-MAX_TABLE_BYTES, _LONGEST_LINE = 2**32, 2**24
+_LONGEST_LINE = 2**24
 SEPARATORS = ",;\t|"
 # The header is looked for in so many lines, and the decimal mark in so many rows.
 _HEAD, _SAMPLE = 1000, 200
@@ -36,46 +37,40 @@ class NoRowsError(InputError):
     """A table has nothing but its header."""
 
 
-class SizeLimit:
-    """What a table may grow to as it is read, so that a small file cannot fill the memory."""
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What is wanted of a table, as `formats.read_table` describes it, and what it may cost."""
 
-    SMALL = 2**26
+    required: Sequence[str]
+    as_text: Callable[[str], bool]
+    reading: Reading
+    limit: TableLimit
 
-    def __init__(self, path: Path, packed: int) -> None:
-        self.path, self.packed, self.size, self.spent = path, packed, 0, 0
-        self._check_size(packed)
+    def verbatim(self, title: str) -> bool:
+        """Whether the column is kept as it was written."""
+        return key_of(title) in map(key_of, self.required) or self.as_text(title)
 
-    def spend(
-        self, text: int = 0, cells: int = 0, rows: int = 0, columns: int = 0, other: int = 0
-    ) -> None:
-        """Count what is about to be made, with `text` and `other` in bytes. Raise if too much."""
-        self.size += max(text, 8 * cells)
-        self.spent += text + 8 * cells + 160 * rows + 4096 * columns + other
-        self._check_size(self.size)
-        check_expansion(self.path, self.spent, self.packed, self.SMALL)
-
-    def _check_size(self, size: int) -> None:
-        if size > MAX_TABLE_BYTES:
-            limit = MAX_TABLE_BYTES >> 30
-            raise InputError(f"{self.path} is over the limit of {limit} GiB for a table")
+    def titles(self, path: Path, header: Sequence[str]) -> dict[str, str]:
+        """Each column's title, by its key."""
+        names = [composed(cell).strip() or f"{UNNAMED}{n}" for n, cell in enumerate(header, 1)]
+        keys = [*map(key_of, names)]
+        if twice := [key for key, count in collections.Counter(keys).items() if count > 1]:
+            raise InputError(f"{path} has two columns named {twice[0]}")
+        if lacking := [name for name in self.required if key_of(name) not in keys]:
+            raise InputError(f"{path} has no column {lacking[0]}, only {', '.join(names):.200}")
+        return dict(zip(keys, names, strict=True))
 
 
 def read(
-    path: Path,
-    file: IO[Any],
-    required: Sequence[str],
-    as_text: Callable[[str], bool],
-    reading: Reading,
-    size_limit: SizeLimit,
-    line_numbers: Sequence[int] = range(1, 2**62),
+    path: Path, file: IO[Any], request: Request, line_numbers: Sequence[int] = range(1, 2**62)
 ) -> Table:
-    """The table in this text. A column whose title is `as_text` is kept as it was written."""
-    lines = _lines(path, file)
+    """The table in this text."""
+    lines, reading = _lines(path, file), request.reading
     head = [line.removeprefix("\ufeff") for line in itertools.islice(lines, _HEAD)]
-    size_limit.spend(columns=max((n.count(s) for n in head for s in SEPARATORS), default=0))
-    separator, header, skipped = _header(path, head, required)
-    titles = titles_of(path, header)
-    verbatim: dict[int, list[str]] = {n: [] for n, t in enumerate(titles.values()) if as_text(t)}
+    request.limit.spend(columns=max((n.count(s) for n in head for s in SEPARATORS), default=0))
+    separator, header, skipped = _header(path, head, request.required)
+    titles = request.titles(path, header)
+    verbatim = {n: [] for n, title in enumerate(titles.values()) if request.verbatim(title)}
     body, numbers, sample = io.BytesIO(), [], []
     for number, row, text in _rows(itertools.chain(head[skipped:], lines), separator, skipped):
         if not any(map(str.strip, row)) or _repeats(row, header):
@@ -100,7 +95,7 @@ def read(
         raise NoRowsError(f"{path} has no rows under its header")
 
     cells = (cell for _, row, _ in _rows(sample, separator) for cell in row)
-    marks = {reading.decimal} if reading.decimal else table.marks(cells)
+    marks = {reading.decimal} if reading.decimal else table.decimal_marks(cells)
     mark = next(iter(marks)) if len(marks) == 1 else None
     # With no mark, as no number has this one, each column is settled by its own cells.
     decimal = mark or ("." if separator == "," and not marks else "\x01")

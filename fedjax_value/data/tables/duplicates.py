@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-OWN = "repeats a row of the same client"
+REPEATED = "repeats a row of the same client"
 SHARED = "is held by another client too"
 LEAKED = "is in the validation set too"
 VALIDATION = "repeats another validation row"
@@ -57,7 +57,7 @@ def find(
         return rows[~hit]
 
     earliest = table.groupby(["kind", "owner"])["row"].transform("first")
-    table = mark(table, earliest, np.where(owners == "", VALIDATION, OWN))
+    table = mark(table, earliest, np.where(owners == "", VALIDATION, REPEATED))
     held, table = table[table["owner"] == ""], table[table["owner"] != ""]
     table = mark(table, table["kind"].map(held.set_index("kind")["row"]), LEAKED)
     holders = table.groupby("kind")["row"]

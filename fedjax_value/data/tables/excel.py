@@ -13,21 +13,19 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import openpyxl
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
 from fedjax_value.core.checks import InputError
 from fedjax_value.data import reading as files
-from fedjax_value.data.tables import Reading, delimited, table
-from fedjax_value.data.tables.table import Table, key_of
+from fedjax_value.data.tables import delimited
+from fedjax_value.data.tables.table import Table, decimal_marks, key_of
 
 _UNCALCULATED = "=…"
-# What an XML element costs to parse, in bytes of an `SizeLimit`: a cell's, and a style's.
+# What an XML element costs to parse, in bytes of a `TableLimit`: a cell's, and a style's.
 _ELEMENT, _STYLE = 160, 2048
 _TRUE = ("1", "true")
 
@@ -45,17 +43,12 @@ class _Parser(WorkSheetParser):
         return cell
 
 
-def read(
-    path: Path,
-    required: Sequence[str],
-    verbatim: Callable[[str], bool],
-    reading: Reading,
-    size_limit: delimited.SizeLimit,
-) -> Table:
-    """The table of the one sheet that has the `required` columns."""
+def read(path: Path, request: delimited.Request) -> Table:
+    """The table of the one sheet that has the required columns."""
+    reading, required, limit = request.reading, request.required, request.limit
     # openpyxl warns of styles, and passes on whatever its XML parser raises.
     with files.reading(path, Exception), warnings.catch_warnings(action="ignore"):
-        stale = _inspect(path, size_limit)
+        stale = _inspect(path, limit)
         book = openpyxl.load_workbook(path, read_only=True, keep_links=False)
         with contextlib.closing(book):
             sheets = [s for s in book if key_of(reading.sheet or s.title) == key_of(s.title)]
@@ -63,14 +56,12 @@ def read(
                 raise InputError(
                     f"{path} has no sheet {reading.sheet}, only {', '.join(book.sheetnames)}"
                 )
-            contents = {sheet: _cells(sheet, stale, size_limit) for sheet in sheets}
+            contents = {sheet: _cells(sheet, stale, limit) for sheet in sheets}
     found = {}
     for sheet, (rows, hidden) in contents.items():
-        text = _as_text(rows, reading.decimal, size_limit)
+        text = _as_text(rows, reading.decimal, limit)
         with contextlib.suppress(*[delimited.NoHeaderError] * (len(sheets) > 1)):
-            table = delimited.read(
-                path, text, required, verbatim, reading, size_limit, sorted(rows)
-            )
+            table = delimited.read(path, text, request, sorted(rows))
             notes = (f"{path.name} has {what}, read like any other" for what in hidden)
             name = sheet.title + " (hidden)" * (sheet.sheet_state != "visible")
             found[name] = dataclasses.replace(table, notes=(*notes,))
@@ -85,16 +76,15 @@ def read(
         raise InputError(f"{path}: a column's name is {advice}")
     for key, cells in table.columns.items():
         if cells.dtype == object and key not in ignored:
-            for row in np.flatnonzero(cells == _UNCALCULATED)[:1]:
-                raise table.refuse(key, row, f"is {advice}")
+            table.refuse(key, cells == _UNCALCULATED, f"is {advice}")
     return table
 
 
-def _inspect(path: Path, size_limit: delimited.SizeLimit) -> bool:
+def _inspect(path: Path, limit: files.TableLimit) -> bool:
     """Pay for the archive's XML, and tell whether its writer left the formulas to Excel."""
     stale = False
     with zipfile.ZipFile(path) as archive:
-        size_limit.spend(text=sum(member.file_size for member in archive.infolist()))
+        limit.spend(text=sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"cannot read {path}: it is not compressed as a workbook is")
@@ -103,13 +93,13 @@ def _inspect(path: Path, size_limit: delimited.SizeLimit) -> bool:
                 while block := stream.read(2**20):
                     if b"<!ENTITY" in block:
                         raise InputError(f"cannot read {path}: it defines XML entities")
-                    size_limit.spend(other=cost * (block.count(b"<") - block.count(b"</")))
+                    limit.spend(other=cost * (block.count(b"<") - block.count(b"</")))
                     stale |= bool(re.search(rb'fullCalcOnLoad="(1|true)"', block))
     return stale
 
 
 def _cells(
-    sheet: Any, stale: bool, size_limit: delimited.SizeLimit
+    sheet: Any, stale: bool, limit: files.TableLimit
 ) -> tuple[dict[int, dict[int, Any]], list[str]]:
     """The cells that hold something, by row and column; and what of them is hidden, in words."""
     book, rows = sheet.parent, collections.defaultdict(dict)
@@ -130,7 +120,7 @@ def _cells(
     numbers = sorted(rows)
     for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
         first, last = (bisect.bisect(numbers, end) for end in (merged.min_row, merged.max_row))
-        size_limit.spend(cells=max(last - first, 0))
+        limit.spend(cells=max(last - first, 0))
         if (value := rows.get(merged.min_row, {}).get(merged.min_col)) is not None:
             for row in numbers[first:last]:
                 rows[row][merged.min_col] = value
@@ -149,14 +139,14 @@ def _cells(
 
 
 def _as_text(
-    rows: dict[int, dict[int, Any]], decimal: str | None, size_limit: delimited.SizeLimit
+    rows: dict[int, dict[int, Any]], decimal: str | None, limit: files.TableLimit
 ) -> io.StringIO:
     """A line for each row. True numbers get the decimal mark of those typed as text."""
     used, ordered = sorted(set().union(*rows.values())), [rows[n] for n in sorted(rows)]
     length = sum(len(c) for row in ordered for c in row.values() if isinstance(c, str))
-    size_limit.spend(text=length, cells=len(rows) * len(used), other=32 * len(rows) * len(used))
+    limit.spend(text=length, cells=len(rows) * len(used), other=32 * len(rows) * len(used))
     columns = [[row.get(column, "") for row in ordered] for column in used]
-    typed = [table.marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
+    typed = [decimal_marks(cell for cell in cells if isinstance(cell, str)) for cells in columns]
     usual, written = min(set().union(*typed), default="."), []
     for cells, marks in zip(columns, typed, strict=True):
         mark = decimal or min(marks, default=usual)

@@ -17,8 +17,8 @@ import pandas as pd
 from fedjax_value.core.checks import InputError
 from fedjax_value.data import reading as files
 from fedjax_value.data.tables import Reading, delimited, parts_of
-from fedjax_value.data.tables.delimited import NoRowsError, SizeLimit
-from fedjax_value.data.tables.table import Table, key_of, titles_of
+from fedjax_value.data.tables.delimited import NoRowsError, Request
+from fedjax_value.data.tables.table import Table, key_of
 
 _DEFAULTS = Reading()
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -37,24 +37,20 @@ def read_table(
     Those columns, and any whose title is `as_text`, are kept as they were written. With `index`,
     so is a Parquet file's unnamed index, unless it only counts the rows.
     """
-    wanted = set(map(key_of, required))
-
-    def verbatim(title: str) -> bool:
-        return key_of(title) in wanted or as_text(title)
 
     def read(file: Path, required: Sequence[str]) -> Table:
+        request = Request(required, as_text, reading, limit)
         with files.reading(file, csv.Error):
             if file.suffix.lower() in (".xlsx", ".xlsm"):
                 from fedjax_value.data.tables import excel  # Slow to import.
 
-                return excel.read(file, required, verbatim, reading, size_limit)
-            if file.suffix.lower() == ".parquet":
-                return _parquet(file, required, verbatim, reading, size_limit, index)
-            return _text(file, required, verbatim, reading, size_limit)
+                return excel.read(file, request)
+            is_parquet = file.suffix.lower() == ".parquet"
+            return _parquet(file, request, index) if is_parquet else _text(file, request)
 
     with files.reading(path):
         parts = parts_of(path) or [path]
-        size_limit = SizeLimit(path, sum(part.stat().st_size for part in parts))
+        limit = files.TableLimit(path, sum(part.stat().st_size for part in parts))
     if parts == [path]:
         return read(path, required)
     if (path / "_delta_log").exists():
@@ -77,24 +73,18 @@ def read_frame(
         raise InputError(f"a table is a pandas DataFrame or a path, not a {type(frame).__name__}")
     named = [level for level in frame.index.names if level is not None and level not in frame]
     frame = frame.reset_index(named) if named else frame
-    header = [*map(title_of, frame.columns)]
-    _check_columns(path := Path(name), titles_of(path, header), required)
+    path, header = Path(name), [*map(title_of, frame.columns)]
     # A line break in a cell would shift the numbers of the rows after it.
     text = frame.to_csv(header=header, index=False, lineterminator="\x1e")
     text = text.replace("\r", " ").replace("\n", " ").replace("\x1e", "\n")
-    wanted = set(map(key_of, required))
-    how = required, lambda title: key_of(title) in wanted or as_text(title), reading
-    return delimited.read(path, io.StringIO(text), *how, SizeLimit(path, len(text)), range(2**62))
+    request = Request(required, as_text, reading, files.TableLimit(path, len(text)))
+    request.titles(path, header)
+    return delimited.read(path, io.StringIO(text), request, range(2**62))
 
 
 def title_of(column: Any) -> str:
     """A DataFrame's column name, as text."""
     return " ".join(map(str, column)).strip() if isinstance(column, tuple) else str(column)
-
-
-def _check_columns(path: Path, titles: dict[str, str], required: Sequence[str]) -> None:
-    for name in (name for name in required if key_of(name) not in titles):
-        raise InputError(f"{path} has no column {name}, only {', '.join(titles.values()):.200}")
 
 
 def _with_partitions(table: Table, cells: dict[str, str]) -> Table:
@@ -132,20 +122,19 @@ def _joined(path: Path, tables: Sequence[Table]) -> Table:
     )
 
 
-def _text(
-    path: Path, required: Sequence[str], verbatim: Callable, reading: Reading, size_limit: SizeLimit
-) -> Table:
+def _text(path: Path, request: Request) -> Table:
+    reading, limit = request.reading, request.limit
     if packed := path.suffix.lower() == ".gz":
         with path.open("rb") as raw, gzip.open(raw) as stream:
             while block := stream.read(2**20):
-                files.check_expansion(path, stream.tell(), raw.tell(), size_limit.SMALL)
+                files.check_expansion(path, stream.tell(), raw.tell(), limit.SMALL)
                 rows = max(map(block.count, b"\r\n"))
                 cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
                 # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
-                size_limit.spend(text=len(block), rows=rows, other=5 * cells)
+                limit.spend(text=len(block), rows=rows, other=5 * cells)
     try:
         with (gzip.open if packed else open)(path, "rt", encoding=reading.encoding) as lines:
-            return delimited.read(path, lines, required, verbatim, reading, size_limit)
+            return delimited.read(path, lines, request)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not in {reading.encoding}: pass --encoding, such as cp1252 or utf-16 "
@@ -153,14 +142,7 @@ def _text(
         ) from error
 
 
-def _parquet(
-    path: Path,
-    required: Sequence[str],
-    verbatim: Callable,
-    reading: Reading,
-    size_limit: SizeLimit,
-    index: bool,
-) -> Table:
+def _parquet(path: Path, request: Request, index: bool) -> Table:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -176,39 +158,38 @@ def _parquet(
         kinds = {f.name: getattr(f.type, "storage_type", f.type) for f in schema}
         nested = [name for name, kind in kinds.items() if pa.types.is_nested(kind)]
         flat = [name for name in schema.names if name not in nested]
-        _measure(path, about, set(flat), size_limit)
+        _measure(path, about, set(flat), request.limit)
         options: Any = {"dtype_backend": "numpy_nullable", "partitioning": None}
         frame = pd.read_parquet(path, columns=flat if nested else None, **options)
     if index and frame.index.names == [None] and not frame.index.equals(pd.RangeIndex(len(frame))):
         frame = frame.rename_axis("index")
     frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
-    titles = titles_of(path, [*map(str, frame.columns)])
-    _check_columns(path, titles, required)
+    titles = request.titles(path, [*map(str, frame.columns)])
     if frame.empty:
         raise NoRowsError(f"{path} has no rows")
-    kept = {key: "string" for key, title in titles.items() if verbatim(title)}
+    kept = {key: "string" for key, title in titles.items() if request.verbatim(title)}
     found = delimited.arrays(frame.set_axis([*titles], axis=1).astype(kept))
     columns = {key: found[key] for key in titles}
-    notes = (f"{name} holds lists or records, and is left out" for name in nested)
-    more: Any = {"categorical": frozenset(map(key_of, categorical)), "notes": (*notes,)}
-    return Table(path, titles, columns, np.arange(1, len(frame) + 1), ".", reading, **more)
+    notes = tuple(f"{name} holds lists or records, and is left out" for name in nested)
+    lines, categorical = np.arange(1, len(frame) + 1), frozenset(map(key_of, categorical))
+    return Table(path, titles, columns, lines, ".", request.reading, categorical, notes)
 
 
-def _measure(path: Path, about: Any, names: set[str], size_limit: SizeLimit) -> None:
+def _measure(path: Path, about: Any, names: set[str], limit: files.TableLimit) -> None:
     """Pay for these columns of a Parquet file before they are unpacked."""
     import pyarrow.compute
     import pyarrow.parquet
 
     compute: Any = pyarrow.compute
     groups = [about.row_group(number) for number in range(about.num_row_groups)]
-    size_limit.spend(rows=sum(group.num_rows for group in groups), columns=about.num_columns)
+    limit.spend(rows=sum(group.num_rows for group in groups), columns=about.num_columns)
     for place, column in enumerate(about.schema):
         if column.path not in names or not groups:
             continue
         chunks = [group.column(place) for group in groups]
         sizes = [chunk.total_uncompressed_size for chunk in chunks]
         count = sum(chunk.num_values for chunk in chunks)
-        size_limit.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
+        limit.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
         if column.physical_type != "BYTE_ARRAY" or column.logical_type.type == "DECIMAL":
             continue
         # A string may be stored once for many rows. As a dictionary it stays so. Arrow cannot read
@@ -220,4 +201,4 @@ def _measure(path: Path, about: Any, names: set[str], size_limit: SizeLimit) -> 
                 cells = getattr(batch[0], "storage", batch[0])
                 lengths = compute.binary_length(getattr(cells, "dictionary", cells))
                 lengths = lengths.take(cells.indices) if hasattr(cells, "indices") else lengths
-                size_limit.spend(text=compute.sum(lengths).as_py() or 0)
+                limit.spend(text=compute.sum(lengths).as_py() or 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from fedjax_value.data.dataset import TEST_SPLITS
 from fedjax_value.data.reading import visible
 from fedjax_value.data.tables import SUFFIXES, Reading, is_table
 from fedjax_value.data.tables import columns as roles
-from fedjax_value.data.tables.columns import Column, check, counters
+from fedjax_value.data.tables.columns import Column
 from fedjax_value.data.tables.formats import read_frame, read_table
 from fedjax_value.data.tables.rows import NO_LABEL, Rows
 from fedjax_value.data.tables.table import Stack, Table, check_clients, composed, key_of
@@ -33,6 +33,7 @@ _MOST_NOTED = 3
 # So many columns are turned into rows at once, to stay in the cache.
 _BLOCK = 32
 _TOTALS = ("total", "totals", "sum", "grand total")
+_IS_A_TOTAL = "looks like a row of totals: delete it"
 
 
 def tables_in(folder: Path) -> dict[str, Path]:
@@ -49,11 +50,19 @@ def tables_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def others_in(folder: Path, used: Sequence[Path]) -> list[str]:
-    """A sentence on what the folder holds besides, which may have been meant as a client's."""
-    rest = (path for path in visible(folder) if path not in used)
+def others_in(folder: Path, used: Collection[Path]) -> tuple[tuple[str, ...], list[Path]]:
+    """A sentence on what the folder holds besides, which may have been a client's; and those files."""
+    rest = [path for path in visible(folder) if path not in used]
     names = [path.name for path in rest if path.suffix.lower() not in _DOCUMENTS]
-    return [f"in {folder}, these are no tables, and are left out: {', '.join(names)}"] * bool(names)
+    note = f"in {folder}, these are no tables, and are left out: {', '.join(names)}"
+    return (note,) * bool(names), rest
+
+
+def _may_be_a_table(path: Path) -> bool:
+    """A subfolder goes by its files, unless it holds our own results."""
+    if path.is_dir():
+        return not any(path.rglob("run.json")) and any(map(_may_be_a_table, visible(path)))
+    return not _NO_TABLE.fullmatch(path.name)
 
 
 def read_sizes(path: Path, reading: Reading) -> tuple[dict[str, int], list[str]]:
@@ -65,9 +74,9 @@ def read_sizes(path: Path, reading: Reading) -> tuple[dict[str, int], list[str]]
         if word in (*_TOTALS, "", "all") and 2 * count == sum(counts):
             notes.append(f"Line {table.lines[row]} of {path.name} is the total, and no client")
         elif word in _TOTALS:
-            raise table.refuse("client", row, "looks like a row of totals: delete it")
+            table.refuse("client", [row], _IS_A_TOTAL)
         elif not name or name in sizes:
-            raise table.refuse("client", row, "is listed twice" if name else "is empty")
+            table.refuse("client", [row], "is listed twice" if name else "is empty")
         else:
             sizes[name] = count
     return sizes, notes
@@ -86,23 +95,23 @@ def load_rows(
     """
     reading.check_reading()
     files: dict[str, Any] = {"": source}
-    name, notes, skipped, unread = str(source) if isinstance(source, Path) else FRAME, [], [], []
+    name, notes, skipped, unread = str(source) if isinstance(source, Path) else FRAME, [], (), ()
     if isinstance(source, Mapping):
         check_clients(name, files := {str(key): table for key, table in source.items()})
         if not files or "" in files or len(files) < len(source):
             raise InputError("a dict of tables needs one or more, each with a name of its own")
     elif isinstance(source, Path) and source.is_dir() and not is_table(source):
         files = tables_in(source)
-        skipped = others_in(source, used := [*files.values()])
-        unread = [str(p) for p in visible(source) if p not in used and _may_be_a_table(p)]
+        skipped, others = others_in(source, files.values())
+        unread = tuple(map(str, filter(_may_be_a_table, others)))
         files, validation = _without_validation(source, files, validation)
     by_file, as_text = "" not in files, roles.kept_as_text(reading, "split", *_CLIENT_COLUMNS)
 
     def read(table: Any, title: str, *required: str | None) -> Table:
         how = [*filter(None, required)], reading, as_text
-        return (
-            read_table(table, *how) if isinstance(table, Path) else read_frame(table, title, *how)
-        )
+        if isinstance(table, Path):
+            return read_table(table, *how)
+        return read_frame(table, title, *how)
 
     training = Stack([read(table, key or name, label, client) for key, table in files.items()])
     extra = [] if validation is None else [read(validation, "validation", label)]
@@ -112,7 +121,7 @@ def load_rows(
     if (client := client and key_of(client)) == label:
         raise InputError(f"the column {label} cannot be both the label and the client")
 
-    labels, labelled, said = roles.read_labels(stack, label)
+    labels, labelled, task_notes = roles.read_labels(stack, label)
     _check_totals(stack, client, labelled)
     asked = map(key_of, (*reading.ignore, *reading.numeric, *reading.categorical))
     split = "" if "split" in asked else "split"
@@ -123,17 +132,17 @@ def load_rows(
     else:
         owners = np.where(held, "", np.repeat([*files, ""][: len(stack.tables)], stack.lengths))
     taken = {label: "the label", split: "training or validation", client or "": "the client"}
-    own = owners[: sum(training.lengths)] if (owners != "").any() else None
-    columns = roles.classify(training, taken, own)
+    trained = owners[: sum(training.lengths)] if (owners != "").any() else None
+    columns = roles.classify(training, taken, trained)
     if by_file and not client:
         _check_client_columns(training, columns)
     x, categories, columns = _features(stack, columns)
-    check(training, columns, x, categories, labels, owners, labelled)
+    roles.check_leaks(training, columns, x, categories, labels, owners, labelled)
 
     notes += dict.fromkeys(note for table in stack.tables for note in table.notes)
     notes += ["A missing number is filled with its column's median"] * bool(np.isnan(x).any())
     titles = [column.title for column in columns.values() if column.role == roles.NUMBER]
-    for place in counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
+    for place in roles.counters(x[: sum(training.lengths)])[:_MOST_NOTED]:
         notes.append(f"{titles[place]} is a feature, but counts up: if it is an id, --ignore it")
     ids = next((key for key, column in columns.items() if column.role == roles.ID), "")
     origins = {
@@ -145,16 +154,8 @@ def load_rows(
     clients = tuple(sorted(map(str, set(owners) - {""})))
     groups = _groups(stack, columns, owners.astype(object))
     parts = x, categories, labels, held, groups, pd.DataFrame(origins), clients
-    told: Any = {"notes": (*said, *notes), "skipped": (*skipped,), "unread": (*unread,)}
-    rows = Rows(name, *parts, (*columns.values(),), **told)
+    rows = Rows(name, *parts, (*columns.values(),), (*task_notes, *notes), skipped, unread)
     return rows.without(~labelled, NO_LABEL)
-
-
-def _may_be_a_table(path: Path) -> bool:
-    """A subfolder goes by its files, unless it holds our own results."""
-    if path.is_dir():
-        return not any(path.rglob("run.json")) and any(map(_may_be_a_table, visible(path)))
-    return not _NO_TABLE.fullmatch(path.name)
 
 
 def _check_totals(stack: Stack, client: str | None, labelled: np.ndarray) -> None:
@@ -163,15 +164,13 @@ def _check_totals(stack: Stack, client: str | None, labelled: np.ndarray) -> Non
         for key in [client or "", *list(table.columns)[: int(labelled[end - 1])]]:
             cells = table.text(key)
             if cells[-1].casefold().rstrip(":") in _TOTALS and (cells == cells[-1]).sum() == 1:
-                raise table.refuse(key, -1, "looks like a row of totals: delete it")
+                table.refuse(key, [-1], _IS_A_TOTAL)
 
 
 def _check_client_columns(stack: Stack, columns: dict[str, Column]) -> None:
     """The files may be the parts of one table, under names of the user's own."""
     for key, table in itertools.product(columns.keys() & _CLIENT_COLUMNS, stack.tables):
-        settled = (
-            columns[key].role in (roles.ID, roles.OTHER_ID) or "as asked" in columns[key].detail
-        )
+        settled = columns[key].is_id or "as asked" in columns[key].detail
         if not settled and len(set(table.text(key)) - {""}) > 1:
             raise InputError(
                 f"{table.path} names several clients: pass --client-column {key}, or --ignore "
@@ -202,7 +201,7 @@ def _without_validation(
 def _groups(stack: Stack, columns: dict[str, Column], owners: np.ndarray) -> np.ndarray:
     """A number for each row, the same for rows of one person: by the id that repeats most."""
     found = np.arange(len(owners))
-    for key in (key for key, c in columns.items() if c.role in (roles.ID, roles.OTHER_ID)):
+    for key in (key for key, c in columns.items() if c.is_id):
         cells = stack.text(key)
         # If several clients have a number 1, each counts its own people.
         names = cells + "\t" + owners if len(set(owners[cells == "1"])) > 1 else cells
@@ -218,10 +217,8 @@ def _held(stack: Stack, column: str) -> np.ndarray:
         if column not in table.columns:
             return np.zeros(len(table.lines), bool)
         split = np.array([cell.casefold() for cell in table.text(column)], object)
-        for row in np.flatnonzero(~np.isin(split, ["train", *TEST_SPLITS]))[:1]:
-            raise table.refuse(
-                column, row, "is neither train nor test: correct it, or pass --ignore"
-            )
+        problem = "is neither train nor test: correct it, or pass --ignore"
+        table.refuse(column, ~np.isin(split, ["train", *TEST_SPLITS]), problem)
         return split != "train"
 
     return np.concatenate([*map(of, stack.tables)])
@@ -234,8 +231,8 @@ def _clients(
     cells = stack.text(column)
     named_na = (cells == "NA") & ("NA" not in stack.first.reading.missing)  # As North America is.
     blank = stack.blank(column) & ~named_na
-    for row in np.flatnonzero(blank & trained & labelled)[:1]:
-        raise stack.refuse(column, row, "is empty: every training row needs its client")
+    problem = "is empty: every training row needs its client"
+    stack.refuse(column, blank & trained & labelled, problem)
     # A spreadsheet or pandas may have written the client 1 as 1.0.
     spellings = (re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in pd.unique(cells[trained & ~blank]))
     check_clients(stack.first.path, spellings)
@@ -264,9 +261,8 @@ def _features(
             found = f"{(names != '').sum():,} levels"
             found += f", and {(codes == 0).sum():,} missing" * (names[0] == "")
             found += "".join(f"; {cell!r} is read as {usual!r}" for cell, usual in merged[:1])
-            found += f"; the rarest beyond {roles.MOST_LEVELS} are merged" * (
-                len(names) > roles.MOST_LEVELS
-            )
+            if len(names) > roles.MOST_LEVELS:
+                found += f"; the rarest beyond {roles.MOST_LEVELS} are merged"
         if found:
             detail = "; ".join(filter(None, [column.detail, found]))
             columns[key] = dataclasses.replace(column, detail=detail)

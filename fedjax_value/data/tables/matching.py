@@ -70,47 +70,39 @@ class Matching:
 
         # Ids come before a program's row numbers, and of those the ones that tell most rows apart.
         def rank(pair: tuple[str, str]) -> tuple:
-            own, wanted = ids[pair[0]], theirs[pair[1]]
-            foreign = pair[0] != pair[1] and not own.isin(wanted).all()
-            counting = _counts_up(own) and _counts_up(wanted)
-            return any(map(_is_index, pair)), foreign, counting, -own.nunique(), pair[0] != pair[1]
+            given, wanted = ids[pair[0]], theirs[pair[1]]
+            renamed = pair[0] != pair[1]
+            foreign = renamed and not given.isin(wanted).all()
+            counting = _counts_up(given) and _counts_up(wanted)
+            return any(map(_is_index, pair)), foreign, counting, -given.nunique(), renamed
 
         for key, other in sorted(pairs, key=rank):
-            own, wanted = ids[key], theirs[other]
-            if own.equals(wanted):
+            given, wanted = ids[key], theirs[other]
+            if given.equals(wanted):
                 # Row numbers that a program added after sorting would agree too.
-                return None if _is_index(key) and _counts_up(own) else np.arange(len(own))
-            strange = np.flatnonzero(own.duplicated() | ~own.isin(wanted))
+                return None if _is_index(key) and _counts_up(given) else np.arange(len(given))
+            strange = np.flatnonzero(given.duplicated() | ~given.isin(wanted))
             if not len(strange):
-                sides = [(table, key, own), (self.labels, other, wanted)]
-                for (one, name, cells), (two, *_) in zip(sides, sides[::-1], strict=True):
-                    # A shuffled index beside the labels' own is what sorting leaves behind.
-                    if (
-                        _is_index(name)
-                        and _counts_up(cells)
-                        and (one is table or not _is_index(key))
-                    ):
-                        raise InputError(
-                            f"{one.path} numbers its rows in order, but {two.path} has those "
-                            "numbers shuffled: give both an id, or save them with no index to "
-                            "match by position"
-                        )
-                return own.get_indexer(wanted)
+                # A shuffled index beside the labels' index is what sorting leaves behind.
+                if _is_index(key) and _counts_up(given):
+                    raise _shuffled(table, self.labels)
+                if not _is_index(key) and _is_index(other) and _counts_up(wanted):
+                    raise _shuffled(self.labels, table)
+                return given.get_indexer(wanted)
             if not (_is_index(key) or _is_index(other)):
                 problem = f"is there twice, or is not in {self.labels.path}"
-                raise table.refuse(key, strange[0], problem)
+                table.refuse(key, strange, problem)
         return None
 
     def _is_carried(self, table: Table, key: str) -> bool:
         """Whether the labels' table has this column too. If so, it must agree row by row."""
         if key not in self.labels.columns:
             return False
-        own, wanted = table.text(key)[self.orders[table]], self.labels.text(key)
-        if sorted(own) != sorted(wanted):
+        given, wanted = table.text(key)[self.orders[table]], self.labels.text(key)
+        if sorted(given) != sorted(wanted):
             return False
-        for row in self.orders[table][own != wanted][:1]:
-            problem = f"is not as in {self.labels.path}, so the rows are in another order"
-            raise table.refuse(key, row, f"{problem}: {_ADVICE}")
+        problem = f"is not as in {self.labels.path}, so the rows are in another order: {_ADVICE}"
+        table.refuse(key, self.orders[table][given != wanted], problem)
         return True
 
     def _check_same_order(self) -> None:
@@ -133,6 +125,13 @@ class Matching:
                     )
 
 
+def _shuffled(ordered: Table, other: Table) -> InputError:
+    return InputError(
+        f"{ordered.path} numbers its rows in order, but {other.path} has those numbers shuffled: "
+        "give both an id, or save them with no index to match by position"
+    )
+
+
 def _ids(tables: Sequence[Table], taken: Callable[[str], bool]) -> dict[Table, dict[str, pd.Index]]:
     """Each table's id columns: by their names, or for distinct cells that another table has too."""
     labels, named = tables[0], key_of(tables[0].reading.id_column or "")
@@ -152,9 +151,8 @@ def _ids(tables: Sequence[Table], taken: Callable[[str], bool]) -> dict[Table, d
         if (table, key) not in distinct:
             return False
         shared = (labels, key) in distinct and sum(key in other.columns for other in tables) > 1
-        words = (
-            table is not labels and len(table.lines) > _FEWEST_SORTED and table.tally(key)[1] > 0
-        )
+        words = table is not labels and len(table.lines) > _FEWEST_SORTED
+        words = words and table.tally(key)[1] > 0
         return shared or words or holders[distinct[table, key]] > 1 or perhaps(table.titles[key])
 
     return {t: {key: _cells(t, key) for key in t.titles if is_id(t, key)} for t in tables}

@@ -47,8 +47,7 @@ class ValidationLabels:
         self.path, self.label, self.reading = path, key_of(label), reading
         self._table = table = read_table(path, [label], reading, lambda title: True, index=True)
         labels, labelled, notes = columns.read_labels(Stack([table]), self.label)
-        for row in np.flatnonzero(~labelled)[:1]:
-            raise table.refuse(self.label, row, "is no label")
+        table.refuse(self.label, ~labelled, "is no label")
         classes, numbers = np.unique(labels, return_inverse=True)
         regression = labels.dtype.kind == "f"
         self.y, self.notes = labels if regression else numbers, [*notes, *table.notes]
@@ -81,15 +80,15 @@ class ValidationLabels:
         for table, keys in rows.keys.items():
             if self.label in table.columns.keys() - {*keys, *rows.ignored}:
                 self._check_labels(table, rows.orders[table])
-        if doubtful := [ordered[t.path] for t, each in scores.items() if added or each.guess]:
-            self._check_classes(doubtful)
+        if guessed := [ordered[t.path] for t, each in scores.items() if added or each.guess]:
+            self._check_classes(guessed)
         return kind, ordered, [*dict.fromkeys(filter(None, notes))]
 
     def _is_remark(self, table: Table, key: str) -> bool:
         """Whether a column neither is named for a class, nor holds any number or class."""
         if self._place(key) is not None or table.tally(key)[0]:
             return False
-        return set(map(plain, self.class_names)).isdisjoint(map(plain, set(table.text(key))))
+        return self._places.keys().isdisjoint(map(plain, set(table.text(key))))
 
     def _targets(self, table: Table, keys: list[str]) -> np.ndarray:
         if len(keys) != 1:
@@ -106,9 +105,8 @@ class ValidationLabels:
             same = np.array([*map(plain, table.text(self.label))], object)[order] == names[self.y]
         else:
             same = np.isclose(table.numbers(self.label)[order], self.y, 1e-3, 1e-2 * self.y.std())
-        for row in order[~same][:1]:
-            advice = "are the rows in another order? If it is a prediction, pass --ignore"
-            raise table.refuse(self.label, row, f"is not the label in {self.path}: {advice}")
+        advice = "are the rows in another order? If it is a prediction, pass --ignore"
+        table.refuse(self.label, order[~same], f"is not the label in {self.path}: {advice}")
 
     def _check_classes(self, outputs: list[np.ndarray]) -> None:
         """Refuse columns that were guessed to be classes, if they fit other classes far better."""
@@ -128,20 +126,25 @@ class ValidationLabels:
                 f"column, or predicted class, as in {self.path}"
             )
 
+    @property
+    def _places(self) -> dict[str, int]:
+        """Each class's number, by its plain name."""
+        return {plain(name): place for place, name in enumerate(self.class_names)}
+
     def _place(self, key: str) -> int | None:
         """The class that a column is named for."""
-        places = {plain(name): place for place, name in enumerate(self.class_names)}
+        places = self._places
         return places.get(plain(key), places.get(plain(_PREFIX.sub("", key))))
 
     def _add_classes(self, keys: dict[Table, list[str]]) -> list[str]:
         """Add the classes that the models know and no validation row has, and return a note."""
         known, names = set(map(plain, self.class_names)), []
         predicted: collections.Counter[str] = collections.Counter()
-        for table, own in keys.items():
-            matched = [key for key in own if self._place(key) is not None]
-            rest = [key for key in own if key not in matched]
+        for table, found in keys.items():
+            matched = [key for key in found if self._place(key) is not None]
+            rest = [key for key in found if key not in matched]
             for key in rest[:]:
-                named = len(own) == 1 or _PREDICTED_CLASS.fullmatch(key)
+                named = len(found) == 1 or _PREDICTED_CLASS.fullmatch(key)
                 if table.tally(key)[1] or (named and not _SCORE.search(key)):
                     predicted.update(table.text(key))
                     rest.remove(key)
@@ -206,8 +209,7 @@ class ValidationLabels:
 
     def _predicted_classes(self, table: Table, key: str) -> list[int]:
         """The column's classes, if every cell is one."""
-        places = {plain(name): place for place, name in enumerate(self.class_names)}
-        cells = [*map(plain, table.text(key))]
+        places, cells = self._places, [*map(plain, table.text(key))]
         return [places[cell] for cell in cells] if places.keys() >= set(cells) else []
 
 
@@ -260,6 +262,6 @@ def _sums_to(values: np.ndarray, total: float) -> bool:
 
 def _numbers(table: Table, keys: Sequence[str]) -> np.ndarray:
     values = np.stack([table.numbers(key) for key in keys], 1)
-    for row, place in np.argwhere(np.isnan(values))[:1]:
-        raise table.refuse(keys[int(place)], row, "is no prediction")
+    for key, column in zip(keys, values.T, strict=True):
+        table.refuse(key, np.isnan(column), "is no prediction")
     return values

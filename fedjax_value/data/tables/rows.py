@@ -17,8 +17,8 @@ from fedjax_value.data.tables.columns import MOST_LEVELS, NUMBER, Column
 ORIGINS = ["file", "line", "id", "client"]
 """The columns that say which row of the user's is meant."""
 NO_LABEL = "has no label"
-_BLOCK = 32
 FOLDS = 5
+_BLOCK = 32
 # From so many rows, a fifth is enough to score on. More than the most would only cost time.
 FEWEST_UNFOLDED, _MOST_HELD = 5000, 10_000
 # A regression's rows are dealt evenly from so many ranges of the target.
@@ -40,10 +40,10 @@ class Rows:
         origins: `ORIGINS` for each row. A held row has no client.
         clients: Their sorted names, with those that have no row left.
         columns: What became of a table's columns.
-        left_out: `ORIGINS` of the rows that are gone, `why`, and which row each is the `same_as`.
         notes: What else was done in reading, in sentences.
         skipped: A sentence on the folder's files that were not read, if there are any.
         unread: Those of them that may be a client's table.
+        left_out: `ORIGINS` of the rows that are gone, `why`, and which row each is the `same_as`.
     """
 
     name: str
@@ -55,12 +55,12 @@ class Rows:
     origins: pd.DataFrame
     clients: tuple[str, ...]
     columns: tuple[Column, ...] = ()
-    left_out: pd.DataFrame = dataclasses.field(
-        default_factory=lambda: pd.DataFrame(columns=[*ORIGINS, "why", "same_as"])
-    )
     notes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     unread: tuple[str, ...] = ()
+    left_out: pd.DataFrame = dataclasses.field(
+        default_factory=lambda: pd.DataFrame(columns=[*ORIGINS, "why", "same_as"])
+    )
 
     @classmethod
     def of(cls, data: Dataset) -> "Rows":
@@ -137,9 +137,7 @@ class Rows:
 
     def warnings(self) -> list[str]:
         """What may have cost a client its pay."""
-        gone = (
-            self.clients[place] for place in np.setdiff1d(range(len(self.clients)), self.owners)
-        )
+        gone = [self.clients[i] for i in np.setdiff1d(range(len(self.clients)), self.owners)]
         return [*self.skipped, *(f"the client {name!r} has no row left" for name in gone)]
 
     def left_out_notes(self) -> list[str]:
@@ -148,14 +146,9 @@ class Rows:
         for why, gone in self.left_out.groupby("why", sort=False):
             counts = gone["client"].replace("", "the validation set").value_counts()
             whose = ", ".join(f"{count:,} of {name}" for name, count in counts.head(10).items())
-            rows = (
-                f"{len(gone):,} rows are left out, as each"
-                if len(gone) > 1
-                else "A row is left out, as it"
-            )
-            found.append(
-                f"{rows} {why}{f': {whose}' * bool(self.clients)}{', …' * (len(counts) > 10)}"
-            )
+            whose = f": {whose}" * bool(self.clients) + ", …" * (len(counts) > 10)
+            several = f"{len(gone):,} rows are left out, as each"
+            found.append(f"{several if len(gone) > 1 else 'A row is left out, as it'} {why}{whose}")
         return found
 
 
@@ -226,9 +219,8 @@ def split(rows: Rows, seed: int, repeat: int = 0) -> tuple[list[Fold], str]:
     if is_small(rows):
         how = f"They are all the clients' rows, each predicted without its part in {FOLDS}-fold"
         return cross_validation(rows, seed, repeat), f"{how} cross-validation"
-    parts = _stratified_parts(
-        rows, max(FOLDS, -(-len(rows.held) // _MOST_HELD)), np.random.default_rng(seed)
-    )
+    count = max(FOLDS, -(-len(rows.held) // _MOST_HELD))
+    parts = _stratified_parts(rows, count, np.random.default_rng(seed))
     alone = np.bincount(rows.owners)[rows.owners] == 1
     how = "They were drawn from every client in proportion, and not trained on"
     return [_fold((parts == 0) & ~alone)], how
@@ -251,14 +243,15 @@ def _stratified_parts(rows: Rows, count: int, rng: np.random.Generator) -> np.nd
         strata = np.searchsorted(np.quantile(rows.y, np.arange(1, _RANGES) / _RANGES), rows.y)
     parts, settled = np.zeros(len(strata), int), np.full(rows.groups.max() + 1, -1)
     for client in range(len(rows.clients)):
-        own = np.flatnonzero(rows.owners == client)
-        groups = pd.factorize(rows.groups[own])[0]
+        places = np.flatnonzero(rows.owners == client)
+        groups = pd.factorize(rows.groups[places])[0]
         grouped = groups.max(initial=0) + 1 >= _FEWEST_GROUPS
-        groups = groups if grouped else np.arange(len(own))
-        firsts = own[np.unique(groups, return_index=True)[1]]
-        places = np.lexsort((rng.random(len(firsts)), strata[firsts])).argsort()
-        parts[own] = ((places - rng.integers(max(len(firsts), 1))) % count)[groups]
+        groups = groups if grouped else np.arange(len(places))
+        firsts = places[np.unique(groups, return_index=True)[1]]
+        turns = np.lexsort((rng.random(len(firsts)), strata[firsts])).argsort()
+        parts[places] = ((turns - rng.integers(max(len(firsts), 1))) % count)[groups]
         if grouped:  # A person who is at an earlier client too is in the same part here.
-            earlier = settled[rows.groups[own]]
-            settled[rows.groups[own]] = parts[own] = np.where(earlier < 0, parts[own], earlier)
+            earlier = settled[rows.groups[places]]
+            parts[places] = np.where(earlier < 0, parts[places], earlier)
+            settled[rows.groups[places]] = parts[places]
     return parts

@@ -1,6 +1,5 @@
 """A table's cells, which know the line that they came from, and numbers as people write them."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -9,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,13 @@ import pandas as pd
 from fedjax_value.core.checks import InputError
 from fedjax_value.data.tables import Reading
 
-EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-"""Such as 1,234: a fraction in some countries, and over a thousand in others."""
-DASHES = frozenset([".", "-", "--", "–", "—"])
-"""In a column of numbers, these stand for no value."""
+UNNAMED = "unnamed column "
+"""With its number, the title of a column that has none."""
 
+# Such as 1,234: a fraction in some countries, and over a thousand in others.
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+# In a column of numbers, these stand for no value.
+_DASHES = frozenset([".", "-", "--", "–", "—"])
 _GROUPING = {".": ",'’ \u00a0\u202f", ",": ".'’ \u00a0\u202f"}
 _FORMS = {
     mark: re.compile(
@@ -36,16 +38,14 @@ _UNITS = "%$€£¥"
 _MOST_CONSULTED = 2000
 _NARROW = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}
 _DEBIT = re.compile(r"\(({0})\)|({0})-".format(r"[\d.,]+(?:\.\d\d?|,\d\d)"))
-UNNAMED = "unnamed column "
-"""With its number, the title of a column that has none."""
 _CONTROL = re.compile(r"[\x00-\x08\n-\x1f]")
 _TRUTHS = {"true": "1", "false": "0"}
 _LONGEST_NAME = 200
 
 
-def read(cells: Sequence[str], mark: str) -> np.ndarray:
+def parse_numbers(cells: Sequence[str], mark: str) -> np.ndarray:
     """The cells' numbers, with NaN for one that is none. A unit that they all have is dropped."""
-    if shared := unit(cells):
+    if shared := _shared_unit(cells):
         cells = [cell.replace(shared, "", 1).strip() for cell in cells]
     form, plain = _FORMS[mark], _PLAIN[mark]
     usual = (cell if form.fullmatch(cell) else _usual(cell) for cell in cells)
@@ -57,12 +57,12 @@ def is_number(cell: str) -> bool:
     return any(form.fullmatch(_usual(cell.strip(_UNITS + " \u00a0"))) for form in _FORMS.values())
 
 
-def unit(cells: Sequence[str] | np.ndarray) -> str:
+def _shared_unit(cells: Sequence[str] | np.ndarray) -> str:
     """The sign, such as % or $, that every cell has; or ""."""
     return next((sign for sign in _UNITS if all(sign in cell for cell in cells)), "")
 
 
-def marks(cells: Iterable[str]) -> set[str]:
+def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The decimal marks that some cell proves: 21,5 proves a comma, and 1.200 proves nothing."""
     marked = (cell.strip() for cell in cells if "." in cell or "," in cell)
     fits = (
@@ -107,15 +107,6 @@ def check_clients(source: object, names: Iterable[str]) -> None:
             )
 
 
-def titles_of(path: Path, header: Sequence[str]) -> dict[str, str]:
-    """Each column's title, by its key."""
-    titles = [composed(cell).strip() or f"{UNNAMED}{n}" for n, cell in enumerate(header, 1)]
-    keys = [*map(key_of, titles)]
-    if twice := [key for key, count in collections.Counter(keys).items() if count > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]}")
-    return dict(zip(keys, titles, strict=True))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """One file's columns.
@@ -145,11 +136,15 @@ class Table:
         names = np.full(len(self.lines), self.path.name, object)
         return names if self.parts is None else names + "/" + self.parts
 
-    def refuse(self, column: str, row: int, problem: str) -> InputError:
-        """An error that points at a cell."""
-        title, cell = self.titles.get(column, column), self.text(column)[row]
-        path = self.path if self.parts is None else self.path / self.parts[row]
-        return InputError(f"{path}, line {self.lines[row]}: {title} {cell!r:.60} {problem}")
+    def refuse(self, column: str, rows: Any, problem: str) -> None:
+        """Raise an error that points at the first of these cells, if there is one.
+
+        `rows` is a mask, or a list of row numbers.
+        """
+        for row in (np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows)[:1]:
+            title, cell = self.titles.get(column, column), self.text(column)[row]
+            path = self.path if self.parts is None else self.path / self.parts[row]
+            raise InputError(f"{path}, line {self.lines[row]}: {title} {cell!r:.60} {problem}")
 
     def text(self, column: str) -> np.ndarray:
         """The cells as strings, without the spaces around them. A column that it lacks is empty."""
@@ -164,20 +159,17 @@ class Table:
         values = self.columns[column]
         if values.dtype == object:
             values = self._parsed(column, advice)
-        elif self.reading.missing:
-            values = np.where(np.isin(values, read(self.reading.missing, ".")), np.nan, values)
-        for row in np.isinf(values).nonzero()[0][:1]:
-            raise self.refuse(column, row, f"is not a finite number{advice}")
+        elif missing := self.reading.missing:
+            values = np.where(np.isin(values, parse_numbers(missing, ".")), np.nan, values)
+        self.refuse(column, np.isinf(values), f"is not a finite number{advice}")
         return values
 
     def counts(self, column: str) -> np.ndarray:
         """A column of whole numbers from 0 up."""
-        for row, cell in enumerate(self.text(column)):
-            if EITHER.fullmatch(cell):
-                raise self.refuse(column, row, "is ambiguous: write it in digits alone")
+        ambiguous = [bool(_AMBIGUOUS.fullmatch(cell)) for cell in self.text(column)]
+        self.refuse(column, ambiguous, "is ambiguous: write it in digits alone")
         values = self.numbers(column)
-        for row in np.flatnonzero((values < 0) | (values % 1 != 0) | (values > 2**53))[:1]:
-            raise self.refuse(column, row, "is not a count")
+        self.refuse(column, (values < 0) | (values % 1 != 0) | (values > 2**53), "is not a count")
         return values.astype(np.int64)
 
     def tally(self, column: str) -> tuple[int, int]:
@@ -193,33 +185,28 @@ class Table:
         if self.columns[column].dtype != object:
             return ""
         cells = pd.unique(self.text(column))
-        return unit(cells[self._filled(cells)])
+        return _shared_unit(cells[self._filled(cells)])
 
     def _filled(self, cells: np.ndarray) -> np.ndarray:
-        blanks = self.reading.blanks | DASHES
+        blanks = self.reading.blanks | _DASHES
         return np.array([cell.casefold() not in blanks for cell in cells])
 
-    def _readings(self, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Which cells hold something, and their numbers under each decimal mark."""
+    def _parsed(self, column: str, advice: str) -> np.ndarray:
+        """Text as numbers, under the decimal mark that reads most of it."""
         codes, cells = pd.factorize(self.text(column))
         filled, readings = self._filled(cells), {}
         for mark in self.reading.decimal or (",." if self.mark == "," else ".,"):
-            readings[mark] = np.full(len(cells), np.nan)
-            readings[mark][filled] = read(cells[filled].tolist(), mark)
-        return filled[codes], {mark: values[codes] for mark, values in readings.items()}
-
-    def _parsed(self, column: str, advice: str) -> np.ndarray:
-        filled, readings = self._readings(column)
-        failures = {mark: filled & np.isnan(values) for mark, values in readings.items()}
+            values = np.full(len(cells), np.nan)
+            values[filled] = parse_numbers(cells[filled].tolist(), mark)
+            readings[mark] = values[codes]
+        failures = {mark: filled[codes] & np.isnan(values) for mark, values in readings.items()}
         best = min(failures, key=lambda mark: failures[mark].sum())  # The table's own, in a tie.
-        for row in np.flatnonzero(failures[best])[:1]:
-            raise self.refuse(column, row, f"is not a number{advice}")
-        if self.mark is None and not any(failed.any() for failed in failures.values()):
-            differ = filled & (readings["."] != readings[","])
-            # Numbers that all have three places after a point were written by a program.
-            if not all("." in cell for cell in self.text(column)[filled]):
-                for row in np.flatnonzero(differ)[:1]:
-                    raise self.refuse(column, row, "is ambiguous: pass --decimal . or --decimal ,")
+        self.refuse(column, failures[best], f"is not a number{advice}")
+        either = self.mark is None and not any(failed.any() for failed in failures.values())
+        # Numbers that all have three places after a point were written by a program.
+        if either and not all("." in cell for cell in cells[filled]):
+            differ = filled[codes] & (readings["."] != readings[","])
+            self.refuse(column, differ, "is ambiguous: pass --decimal . or --decimal ,")
         return readings[best]
 
 
@@ -231,11 +218,10 @@ class Stack:
         self.lengths = [len(table.lines) for table in tables]
         self.categorical = frozenset().union(*(table.categorical for table in tables))
 
-    def refuse(self, column: str, row: int, problem: str) -> InputError:
-        """An error that points at a cell."""
-        starts = np.cumsum([0, *self.lengths])
-        number = int(np.searchsorted(starts, row, "right")) - 1
-        return self.tables[number].refuse(column, row - starts[number], problem)
+    def refuse(self, column: str, mask: np.ndarray, problem: str) -> None:
+        """As `Table.refuse`."""
+        for table, rows in zip(self.tables, np.split(mask, np.cumsum(self.lengths)), strict=False):
+            table.refuse(column, rows, problem)
 
     def require(self, column: str, advice: str = "") -> None:
         """Raise if some table lacks the column."""
@@ -253,15 +239,13 @@ class Stack:
         if len(parts) == 1:
             return parts[0]
         # 40% may be 40 or 0.4 in another file, and dollars are no euros.
-        units = {}
-        for table, values in zip(self.tables, parts, strict=True):
-            for row in np.flatnonzero(values == values)[:1]:
-                units[table.unit(column)] = table, row
+        pairs = zip(self.tables, parts, strict=True)
+        units = {t.unit(column): (t, filled) for t, v in pairs if (filled := ~np.isnan(v)).any()}
         signs = sorted(filter(None, units), key="%".__ne__)
         if len(signs) > 1 or ("%" in signs and len(units) > 1):
-            table, row = units.pop(signs[0])
+            table, rows = units.pop(signs[0])
             other = units.popitem()[1][0].path
-            raise table.refuse(column, row, f"has another unit than in {other}: write them alike")
+            table.refuse(column, rows, f"has another unit than in {other}: write them alike")
         return np.concatenate(parts)
 
     def tally(self, column: str) -> tuple[int, int]:
@@ -294,7 +278,7 @@ class Stack:
             elif other != cell:
                 notes.append(f"{cell!r} is read as {other!r}")
             if problem:
-                raise self.refuse(column, int(np.argmax(codes == code)), problem)
+                self.refuse(column, codes == code, problem)
         return np.array([usual[plain(cell)] if cell else "" for cell in cells])[codes], notes
 
 

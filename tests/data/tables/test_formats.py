@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_value as fv
-from fedjax_value.data.tables import Reading, delimited, table
+from fedjax_value.data import reading
+from fedjax_value.data.tables import Reading, table
 from fedjax_value.data.tables.formats import read_table
 from fedjax_value.data.tables.load import load_rows, read_sizes
 
@@ -44,9 +45,9 @@ WRITERS = {
 }
 
 
-def text(tmp_path, content, **reading):
+def text(tmp_path, content, **options):
     (path := tmp_path / "t.csv").write_text(content, encoding="utf-8", newline="")
-    return read_table(path, ["label"], Reading(**reading))
+    return read_table(path, ["label"], Reading(**options))
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -127,7 +128,8 @@ def test_what_is_ambiguous_is_refused_with_its_line(content, message, tmp_path):
 @given(st.integers(-(10**12), 10**12), st.sampled_from([".,", ",.", ", ", ".'"]))
 def test_any_grouping_gives_the_number(cents, marks):
     cell = f"{cents / 100:,.2f}".translate(str.maketrans(".,", marks))
-    assert table.read([cell], marks[0]) == cents / 100 and table.marks([cell]) == {marks[0]}
+    assert table.parse_numbers([cell], marks[0]) == cents / 100
+    assert table.decimal_marks([cell]) == {marks[0]}
 
 
 def test_lines_count_titles_gaps_repeated_headers_and_breaks_in_cells(tmp_path):
@@ -159,7 +161,7 @@ def test_text_far_down_a_long_column_leaves_the_cells_above_as_they_were(tmp_pat
 def test_a_table_over_the_limit_is_refused(name, tmp_path, monkeypatch):
     frame, path = pd.DataFrame({"x": [0] * 9000, "label": 1}), tmp_path / name
     frame.to_parquet(path) if "parquet" in name else frame.to_csv(path, index=False)
-    monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 10_000)
+    monkeypatch.setattr(reading, "MAX_TABLE_BYTES", 10_000)
     with pytest.raises(fv.InputError, match="over the limit"):
         fv.load_dataset(path)
 
@@ -172,9 +174,9 @@ def test_a_cut_file_gets_one_line(name, tmp_path):
         fv.load_dataset(path)
 
 
-def cells_of(path, **reading):
+def cells_of(path, **options):
     """Each row's client, size and label, by its id."""
-    rows = load_rows(path, "label", None, Reading(**reading))
+    rows = load_rows(path, "label", None, Reading(**options))
     found = zip(rows.origins["client"], np.nan_to_num(rows.x[:, 0]), rows.labels, strict=True)
     return dict(zip(rows.origins["id"], found, strict=True))
 
@@ -347,7 +349,7 @@ def test_a_repeated_string_counts_for_each_row(encoding, tmp_path, monkeypatch):
     options = {"column_encoding": encoding, "use_dictionary": not encoding}
     pq.write_table(table, path := tmp_path / "t.parquet", **options)
     assert len(read_table(path, ["label"]).lines) == 1000
-    monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 10**6 - 1)
+    monkeypatch.setattr(reading, "MAX_TABLE_BYTES", 10**6 - 1)
     with pytest.raises(fv.InputError, match="over the limit"):
         read_table(path, ["label"])
 

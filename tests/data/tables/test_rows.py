@@ -167,7 +167,7 @@ def test_copies_within_a_client_across_clients_and_in_the_validation_set(load):
     gone = load(table).left_out
     assert [*zip(gone["line"], gone["why"], gone["same_as"], strict=True)] == [
         (3, duplicates.SHARED, "t.csv, line 123"),
-        (122, duplicates.OWN, "t.csv, line 2"),
+        (122, duplicates.REPEATED, "t.csv, line 2"),
         (123, duplicates.SHARED, "t.csv, line 3"),
         (124, duplicates.LEAKED, "t.csv, line 102"),
         (125, duplicates.VALIDATION, "t.csv, line 103"),
