@@ -13,6 +13,8 @@ from fedjax_value.core.checks import InputError
 MAX_BYTES, MAX_TABLE_BYTES = 8 * 2**30, 4 * 2**30
 MAX_EXPANSION = 256
 """A large data set may take so many times its files' size in memory."""
+SMALL_BYTES = 2**28
+"""Arrays or images that take no more than this may expand by any ratio."""
 
 # What systems and writers of tables leave beside the data.
 _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
@@ -27,9 +29,9 @@ def check_size(source: object, size: int) -> None:
         )
 
 
-def check_expansion(source: object, size: int, packed: int, small: int = 2**28) -> None:
+def check_expansion(source: object, size: int, packed: int, small: int = 0) -> None:
     """Refuse `packed` bytes that would take `size` in memory, unless that is `small` or usual."""
-    if size > max(small, MAX_EXPANSION * packed):
+    if size > max(small or SMALL_BYTES, MAX_EXPANSION * packed):
         raise InputError(
             f"{source} expands to over {MAX_EXPANSION} times its size: if it really "
             "holds that much, save it uncompressed, and a table as CSV"

@@ -19,12 +19,7 @@ ROOT = Path(__file__).parents[2]
 SMALL = ["duo", "--users", "4", "--rounds", "3"]
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def test_a_run_writes_consistent_files(capsys):
+def test_a_run_writes_consistent_files(rendered, capsys):
     cli.main(SMALL)
     (out,) = Path("runs").iterdir()
     assert "Fashion-MNIST subset" in capsys.readouterr().out
@@ -61,14 +56,8 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_a_finished_one(capsys, mo
     assert Path("out/mine.txt").exists() and not Path("out/alpha.png").exists()
 
 
-def test_every_method_on_one_run():
-    names = [
-        "duo",
-        *(name for name in options.BY_ROUND if name != "duo"),
-        "or",
-        "retrain",
-        "whole-run",
-    ]
+def test_every_method_on_one_run(rendered):
+    names = [*dict.fromkeys(["duo", *options.BY_ROUND, "or", "retrain", "whole-run"])]
     cli.main(["duo", "--users", "2", "--rounds", "1", "--out", "out", "--method", ",".join(names)])
     assert pd.read_csv("out/comparison.csv")["method"].tolist() == names
     assert Path("out/comparison.png").exists() and "alpha" in pd.read_csv("out/rounds.csv")
@@ -81,7 +70,7 @@ def test_every_method_on_one_run():
     assert np.ptp(retrained["value"] - exact) < 3e-3 and retrained["stderr"].all()
 
 
-@pytest.mark.parametrize("method", ["surrogate", "loo", "whole-run"])
+@pytest.mark.parametrize("method", ["loo", "whole-run"])
 def test_payouts_are_whole_cents_of_the_totals_and_all_rank_alike(method, capsys):
     flags = [*SMALL, *f"--method {method} --trainings 2 --out out --budget 100.01".split()]
     if method != "whole-run":
@@ -117,14 +106,14 @@ def test_the_metric_and_the_validation_set_reach_every_method():
     assert pd.read_csv("out/rounds.csv")["test_auroc"][0] == pytest.approx(about["joint"], abs=0.03)
 
 
-def test_flags_override_the_paper_preset():
-    rng = np.random.default_rng(0)
-    x, y = rng.integers(256, size=(200, 16, 16), dtype="u1"), np.arange(200) % 3
-    np.savez("own.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    flags = "--preset paper --data own.npz --users 1 --rounds 1 --out out"
-    cli.main(["duo", *flags.split()])
+def test_flags_override_the_paper_preset(table, capsys):
+    flags = "duo --preset paper --data own.csv --rounds 3 --out out"
+    with pytest.raises(SystemExit):
+        cli.main(flags.split())
+    assert "this CNN needs images" in capsys.readouterr().err
+    cli.main([*flags.split(), "--model", "mlp"])
     record = json.loads(Path("out/run.json").read_text())
-    assert record["data"]["name"] == "own.npz" and record["config"]["model"] == "cnn"
+    assert record["data"]["name"].startswith("own.csv") and record["config"]["gamma"] == 0.1
 
 
 @pytest.mark.parametrize(

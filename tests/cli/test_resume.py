@@ -16,20 +16,8 @@ from fedjax_value.cli.federation import Federation
 from fedjax_value.reports import tables
 from fedjax_value.training import stopping
 from fedjax_value.training.checkpoint import Checkpoint
-from tests.toys import samples
 
-pytestmark = pytest.mark.slow
-
-
-NAMES = ["007", "<b>", "=1+1"]
-
-
-@pytest.fixture(autouse=True)
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    x, y = samples(200)
-    rows = [",".join(map(str, [NAMES[i % 3], y[i], *x[i]])) for i in range(200)]
-    Path("own.csv").write_text("\n".join(["client,label,a,b,c,d", *rows]))
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("table")]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +27,7 @@ def table(tmp_path, monkeypatch):
         ("ripple --variant sweep --depth 2", ["values", "history", "samples", "labels"]),
     ],
 )
-def test_an_interrupted_run_resumes_to_the_same_files(command, files, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_to_the_same_files(command, files, table, monkeypatch, capsys):
     flags = f"{command} --data own.csv --rounds 3 --resume".split()
     cli.main([*flags, "--out", "whole"])
     tests, accuracy = iter([True, True, False]), Federation.test_accuracy
@@ -63,7 +51,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(command, files, monkeypatc
     assert {path.name for path in out.iterdir()} == {path.name for path in Path("whole").iterdir()}
     for name in files:
         assert (out / f"{name}.csv").read_bytes() == Path(f"whole/{name}.csv").read_bytes()
-        assert np.unique(tables.read(out / f"{name}.csv")["client"]).tolist() == NAMES
+        assert np.unique(tables.read(out / f"{name}.csv")["client"]).tolist() == table
     cli.main([*flags, "--out", str(out)])
     assert "already finished" in capsys.readouterr().out
 

@@ -11,7 +11,7 @@ from fedjax_value.reports.scores import auc
 pytestmark = pytest.mark.slow
 
 
-def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
+def test_a_run_writes_consistent_files_and_finds_flipped_labels(rendered, tmp_path):
     flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
     cli.main(["ripple", *flags.split(), "--out", str(tmp_path)])
     samples, values = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("samples", "values"))
@@ -27,6 +27,8 @@ def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
     assert auc(labels["score"], changed) > auc(-labels["loss"], changed) > 0.85
     assert f"<strong>{auc(-labels['loss'], changed):.3f}</strong> by own loss" in page
     assert f"{(labels['suggested'] != labels['label']).sum()} of the 600 labels" in page
+    best = samples.nlargest(1, "value")["label"].item()
+    assert f"<td>{fv.load_dataset().class_names[best]}</td>" in page
     assert values["noisy"].isna().all()
     assert {"samples.png", "detection.png", "images.png"} < {p.name for p in tmp_path.iterdir()}
 
@@ -40,29 +42,25 @@ def test_a_run_writes_consistent_files_and_finds_flipped_labels(tmp_path):
         ("--budget 9", "whole-run"),
         ("--depth 0", "--depth"),
         ("--validation local", "is for --variant published"),
+        ("--validation-share 0.0001", "leaves no validation rows"),
         ("--users 10001", "but there are 10000"),
     ],
 )
-def test_bad_input_gets_one_line(flags, message, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_bad_input_gets_one_line(flags, message, capsys):
     with pytest.raises(SystemExit) as stop:
         cli.main(["ripple", *flags.split()])
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and message in line and not Path("runs").exists()
 
 
-def test_the_report_has_the_metric_the_validation_set_and_the_classes_names(tmp_path, capsys):
-    flags = "--users 2 --rounds 1 --samples 200 --variant sweep --metric macro-f1"
-    flags += " --validation-share 0.04 --validation-rows 150"
-    cli.main(["ripple", *flags.split(), "--out", str(tmp_path)])
-    shown, page = capsys.readouterr(), (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "Test macro F1" in shown.out and "only 100 validation rows" in shown.err
-    best = pd.read_csv(tmp_path / "samples.csv").nlargest(1, "value")["label"].item()
-    for fact in ("100 rows", "macro F1 went", f"<td>{fv.load_dataset().class_names[best]}</td>"):
-        assert fact in page
+def test_the_report_has_the_metric_and_the_validation_set(table, capsys):
+    flags = "--data own.csv --rounds 3 --variant sweep --depth 2 --out out --metric macro-f1"
+    cli.main(["ripple", *flags.split(), "--validation-rows", "150"])
+    shown, page = capsys.readouterr(), Path("out/report.html").read_text(encoding="utf-8")
+    assert "Test macro F1" in shown.out and "only 7 validation rows" in shown.err
+    assert "7 rows" in page and "macro F1 went" in page
 
 
-@pytest.mark.slow
 def test_a_run_that_diverges_is_warned_of_and_ranks_nothing(tmp_path, capsys):
     flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
     cli.main(["ripple", *flags.split(), "--learning-rate", "30", "--out", str(tmp_path)])

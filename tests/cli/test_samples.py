@@ -37,8 +37,7 @@ def run():
 
 
 @pytest.fixture(autouse=True)
-def files(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(run, elsewhere, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     for folder in ("saved", "data"):
@@ -49,7 +48,7 @@ def files(run, tmp_path, monkeypatch):
         np.savez(f"data/{name}.npz", x=x, y=y)
 
 
-def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run):
+def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run, rendered):
     Path("groups.csv").write_text("row,group\n1,=odd\n3,=odd\n")
     Path("cohorts.csv").write_text(
         "round,client\n" + "".join(f"{n},north\n{n},south\n" for n in "012")

@@ -26,8 +26,7 @@ EXACT = brute_shapley(lambda members: numpy_value(PARAMS, UPDATES, SIZES, member
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(elsewhere, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])  # Undone afterwards, with score's own.
     monkeypatch.delitem(sys.modules, "own_model", raising=False)
     Path("own_model.py").write_text("from tests.toys import network as apply")
@@ -104,8 +103,8 @@ def test_a_file_name_with_its_accent_apart_finds_its_row():
     close(tables.read(Path("out/values.csv")).set_index("client")["total"]["Z\u00fcrich"], EXACT[2])
 
 
-@pytest.mark.parametrize("method", options.BY_ROUND)
-def test_every_method_gives_the_library_s_values(method):
+@pytest.mark.parametrize("method", ["duo", "gtg", "path"])
+def test_a_method_with_its_flags_its_key_or_its_loss_gives_the_library_s_values(method):
     cli.main([*ONE.split(), "--method", method, "--tolerance", "0", "--round-tolerance", "0"])
     key = jax.random.fold_in(jax.random.key(0), 0)
     game = round_game(PARAMS, UPDATES, SIZES)

@@ -44,9 +44,8 @@ def binary(table):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(elsewhere, monkeypatch):
     monkeypatch.setattr(table_rows, "_MOST_DRAWS", 4)
-    monkeypatch.chdir(tmp_path)
     binary(made()).to_csv("t.csv", index=False)
 
 
@@ -80,7 +79,7 @@ def area(members):
     return metrics.roc_auc_score(held["label"], model.predict_proba(held[FEATURES])[:, 1])
 
 
-def test_with_a_validation_table_the_values_are_those_of_brute_force(capsys):
+def test_with_a_validation_table_the_values_are_those_of_brute_force(rendered, capsys):
     binary(made(80, 1)).drop(columns="client").to_csv("v.csv", index=False)
     found = value("--data t.csv --validation v.csv --budget 100 --rows")
     close(found["value"].to_numpy(), brute_shapley(area, 3), 1e-3)

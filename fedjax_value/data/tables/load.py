@@ -51,7 +51,7 @@ def tables_in(folder: Path) -> dict[str, Path]:
 
 
 def others_in(folder: Path, used: Collection[Path]) -> tuple[tuple[str, ...], list[Path]]:
-    """A sentence on what the folder holds besides, which may have been a client's; and those files."""
+    """A sentence on the folder's other files, which may have been meant as clients'; and those."""
     rest = [path for path in visible(folder) if path not in used]
     names = [path.name for path in rest if path.suffix.lower() not in _DOCUMENTS]
     note = f"in {folder}, these are no tables, and are left out: {', '.join(names)}"

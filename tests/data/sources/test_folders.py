@@ -88,6 +88,14 @@ def test_deep_pixels_are_not_clipped(pets, refusal):
     assert "deep.png has more than 8 bits" in refusal(pets)
 
 
+def test_images_that_expand_are_refused_before_they_are_decoded(pets, refusal, monkeypatch):
+    save(file := pets / "train/dog/blank.png", 0, "1", (4000, 4000))
+    for number in range(20):  # 320 million pixels, in 50 kB.
+        file.with_stem(f"copy {number}").write_bytes(file.read_bytes())
+    monkeypatch.setattr(Image.Image, "convert", None)
+    assert "expands" in refusal(pets)
+
+
 def test_the_size_limit(pets, refusal, monkeypatch):
     monkeypatch.setattr(reading, "MAX_BYTES", 4 * 6 * 5 - 1)
     assert "over the limit" in refusal(pets)

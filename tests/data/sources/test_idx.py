@@ -4,6 +4,7 @@ import struct
 import numpy as np
 import pytest
 
+from fedjax_value.data import reading
 from fedjax_value.data.sources import load_dataset
 
 FILES = {
@@ -56,6 +57,18 @@ def test_a_truncated_file_is_named(suffix, keep, arrays, tmp_path, refusal):
     file = tmp_path / (FILES["x_train"] + suffix)
     file.write_bytes(file.read_bytes()[:keep])
     assert str(file) in refusal(tmp_path)
+
+
+def test_a_file_that_expands_is_refused_as_it_is_unpacked(arrays, tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr(reading, "SMALL_BYTES", 2**20)
+    arrays |= {
+        "x_train": np.zeros((2**17, 6, 5), np.uint8),
+        "y_train": np.arange(2**17, dtype="u1"),
+    }
+    write(tmp_path, arrays, "{}.gz".format)
+    assert f"{FILES['x_train']}.gz expands" in refusal(tmp_path)
+    write(tmp_path, arrays)
+    assert len(load_dataset(tmp_path).x_train) == 2**17
 
 
 def test_a_huge_header_is_refused(arrays, tmp_path, refusal):
