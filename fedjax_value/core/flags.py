@@ -1,6 +1,7 @@
-"""The ranges of the flags that several commands have. A name means the same in all of them."""
+"""The ranges of the flags that several commands have."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from fedjax_value.core.checks import InputError, check_count, check_range
@@ -19,7 +20,7 @@ def check_flags(options: Any, *counts: str) -> None:
     for name, value in vars(options).items():
         if name == "seed":
             check_seed(value)
-        elif value is None:
+        elif value is None or isinstance(value, Path):  # score's --rounds is a folder.
             continue
         elif name in (*_COUNTS, *counts, "noisy_users"):
             check_count(flag(name), value, 0 if name == "noisy_users" else 1)

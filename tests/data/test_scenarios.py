@@ -1,15 +1,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fedjax_value as fv
 from fedjax_value import scenarios
 from tests.toys import KEY, VALIDATION, close, federation, linear, model
-
-pytestmark = pytest.mark.slow
-
 
 CLIENTS = federation([40, 25, 30, 50, 20, 35, 45, 55])
 X, Y, OWNERS = map(np.asarray, (CLIENTS.x, CLIENTS.y, CLIENTS.owners))
