@@ -16,6 +16,8 @@ MAX_EXPANSION = 256
 SMALL_BYTES = 2**28
 """Arrays or images that take no more than this may expand by any ratio."""
 
+TEXT_CELL = 12
+"""What a table's cell of text costs beyond one with a number, in bytes of a `TableLimit`."""
 # What systems and writers of tables leave beside the data.
 _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
 
@@ -39,7 +41,10 @@ def check_expansion(source: object, size: int, packed: int, small: int = 0) -> N
 
 
 class TableLimit:
-    """What a table may grow to as it is read, so that a small file cannot fill the memory."""
+    """What a table may grow to as it is read, so that a small file cannot fill the memory.
+
+    The costs stand for time too: a file of 1 MB that spends all it may is read in about 10 s at most.
+    """
 
     SMALL = 2**26
 

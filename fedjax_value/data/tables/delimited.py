@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.core.checks import InputError
-from fedjax_value.data.reading import TableLimit
+from fedjax_value.data.reading import TEXT_CELL, TableLimit
 from fedjax_value.data.tables import Reading, table
 from fedjax_value.data.tables.table import UNNAMED, Table, composed, key_of
 
@@ -104,6 +104,8 @@ def read(
     found |= _parsed(body, rest, reading, sep=separator, decimal=decimal) if rest else {}
     if any(len(cells) != len(numbers) for cells in found.values()):
         raise InputError(f"{path} has a stray quote or control code")
+    texts = sum(cells.dtype == object for cells in found.values())
+    request.limit.spend(other=TEXT_CELL * texts * len(numbers))
     columns = {key: found[place] for place, key in enumerate(titles)}
     return Table(path, titles, columns, np.array(numbers), mark, reading)
 

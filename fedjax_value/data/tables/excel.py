@@ -26,6 +26,7 @@ from fedjax_value.data.tables.table import Table, decimal_marks, key_of
 
 _UNCALCULATED = "=…"
 # What an XML element costs to parse, in bytes of a `TableLimit`: a cell's, and a style's.
+# A row costs as much as three cells' elements.
 _ELEMENT, _STYLE = 160, 2048
 _TRUE = ("1", "true")
 
@@ -93,7 +94,8 @@ def _inspect(path: Path, limit: files.TableLimit) -> bool:
                 while block := stream.read(2**20):
                     if b"<!ENTITY" in block:
                         raise InputError(f"cannot read {path}: it defines XML entities")
-                    limit.spend(other=cost * (block.count(b"<") - block.count(b"</")))
+                    elements = block.count(b"<") - block.count(b"</") + 2 * block.count(b"<row")
+                    limit.spend(other=cost * elements)
                     stale |= bool(re.search(rb'fullCalcOnLoad="(1|true)"', block))
     return stale
 

@@ -131,7 +131,7 @@ def _text(path: Path, request: Request) -> Table:
                 rows = max(map(block.count, b"\r\n"))
                 cells = max(map(block.count, delimited.SEPARATORS.encode())) + rows
                 # A cell's text is counted too, and honest tables of mostly zeros pack tightly.
-                limit.spend(text=len(block), rows=rows, other=5 * cells)
+                limit.spend(text=len(block), rows=rows, other=5 * cells + 96 * rows)
     try:
         with (gzip.open if packed else open)(path, "rt", encoding=reading.encoding) as lines:
             return delimited.read(path, lines, request)
@@ -192,6 +192,7 @@ def _measure(path: Path, about: Any, names: set[str], limit: files.TableLimit) -
         limit.spend(other=sum(sizes), cells=count, text=count * max(column.length, 0))
         if column.physical_type != "BYTE_ARRAY" or column.logical_type.type == "DECIMAL":
             continue
+        limit.spend(other=files.TEXT_CELL * count)
         # A string may be stored once for many rows. As a dictionary it stays so. Arrow cannot read
         # a delta encoding as one, so that is read in batches that would fit at the worst.
         delta = any("DELTA" in name for chunk in chunks for name in chunk.encodings)

@@ -130,6 +130,7 @@ class Table:
     categorical: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     parts: np.ndarray | None = None
+    _texts: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     def files(self) -> np.ndarray:
         """The name of each row's file."""
@@ -150,9 +151,11 @@ class Table:
         """The cells as strings, without the spaces around them. A column that it lacks is empty."""
         if column not in self.columns:
             return np.full(len(self.lines), "", object)
-        codes, cells = pd.factorize(self.columns[column])
-        words = (composed(c).strip() if isinstance(c, str) else _written(c) for c in cells)
-        return np.array([*words, ""], object)[codes]
+        if column not in self._texts:
+            codes, cells = pd.factorize(self.columns[column])
+            words = (composed(c).strip() if isinstance(c, str) else _written(c) for c in cells)
+            self._texts[column] = np.array([*words, ""], object)[codes]
+        return self._texts[column]
 
     def numbers(self, column: str, advice: str = "") -> np.ndarray:
         """The column in float64, with NaN for no value."""

@@ -61,10 +61,8 @@ def test_a_truncated_file_is_named(suffix, keep, arrays, tmp_path, refusal):
 
 def test_a_file_that_expands_is_refused_as_it_is_unpacked(arrays, tmp_path, refusal, monkeypatch):
     monkeypatch.setattr(reading, "SMALL_BYTES", 2**20)
-    arrays |= {
-        "x_train": np.zeros((2**17, 6, 5), np.uint8),
-        "y_train": np.arange(2**17, dtype="u1"),
-    }
+    arrays["x_train"] = np.zeros((2**17, 6, 5), np.uint8)
+    arrays["y_train"] = np.resize(arrays["y_train"], 2**17)
     write(tmp_path, arrays, "{}.gz".format)
     assert f"{FILES['x_train']}.gz expands" in refusal(tmp_path)
     write(tmp_path, arrays)

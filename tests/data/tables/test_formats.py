@@ -343,6 +343,20 @@ def test_a_small_file_that_expands_is_refused_in_little_memory(name, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet"])
+def test_cells_of_text_cost_more_than_as_many_numbers(name, tmp_path, monkeypatch):
+    def read(cell):
+        frame, path = pd.DataFrame(cell, range(5000), [*"abcdefghijklmnopqrst"]), tmp_path / name
+        frame.to_parquet(path) if "parquet" in name else frame.to_csv(path, index=False)
+        return read_table(path, ())
+
+    monkeypatch.setattr(reading, "MAX_EXPANSION", 1)
+    monkeypatch.setattr(reading.TableLimit, "SMALL", 2_500_000)
+    assert len(read(1).lines) == 5000
+    with pytest.raises(fv.InputError, match="expands"):
+        read("x")
+
+
 @pytest.mark.parametrize("encoding", [None, "DELTA_BYTE_ARRAY"])
 def test_a_repeated_string_counts_for_each_row(encoding, tmp_path, monkeypatch):
     table = pa.table({"label": ["x" * 1000] * 1000})
