@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import subprocess
@@ -11,14 +12,13 @@ import pytest
 from fedjax_value import cli
 from fedjax_value.cli import options
 from fedjax_value.reports import plots
-
-pytestmark = pytest.mark.slow
-
+from fedjax_value.training.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["duo", "--users", "4", "--rounds", "3"]
 
 
+@pytest.mark.slow
 def test_a_run_writes_consistent_files(rendered, capsys):
     cli.main(SMALL)
     (out,) = Path("runs").iterdir()
@@ -40,6 +40,7 @@ def test_a_run_writes_consistent_files(rendered, capsys):
     assert sorted(path.name for path in out.iterdir()) == sorted([*record["files"], "run.json"])
 
 
+@pytest.mark.slow
 def test_a_run_is_replaced_only_when_asked_and_only_by_a_finished_one(capsys, monkeypatch):
     flags = [*SMALL, "--out", "out"]
     cli.main(flags)
@@ -56,9 +57,17 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_a_finished_one(capsys, mo
     assert Path("out/mine.txt").exists() and not Path("out/alpha.png").exists()
 
 
-def test_every_method_on_one_run(rendered):
-    names = [*dict.fromkeys(["duo", *options.BY_ROUND, "or", "retrain", "whole-run"])]
-    cli.main(["duo", "--users", "2", "--rounds", "1", "--out", "out", "--method", ",".join(names)])
+def test_every_method_takes_its_own_flags():
+    for name in options.BY_ROUND:
+        given = METHODS[name].arguments(options.Settings())
+        inspect.signature(METHODS[name].fn).bind_partial(**given)
+
+
+@pytest.mark.slow
+def test_several_methods_on_one_run_with_another_metric_and_validation_set(rendered):
+    names = ["duo", "exact", "surrogate", "mr", "tmr", "or", "retrain", "whole-run"]
+    flags = "--users 2 --rounds 1 --metric AUROC --validation-rows 601 --out out --method"
+    cli.main(["duo", *flags.split(), ",".join(names)])
     assert pd.read_csv("out/comparison.csv")["method"].tolist() == names
     assert Path("out/comparison.png").exists() and "alpha" in pd.read_csv("out/rounds.csv")
     exact = pd.read_csv("out/values_exact.csv")["total"]
@@ -69,7 +78,16 @@ def test_every_method_on_one_run(rendered):
     np.testing.assert_allclose(retrained, whole, atol=1e-6)
     assert np.ptp(retrained["value"] - exact) < 3e-3 and retrained["stderr"].all()
 
+    about = json.loads(Path("out/about.json").read_text())
+    assert (about["metric"], about["validation_rows"]) == ("auroc", 601) and about["joint"] > 0.8
+    gains = {"_exact": about["baseline"], "_or": about["baseline"], "_retrain": about["baseline"]}
+    for name, start in (gains | {"_whole-run": max(about["baseline"], 0.5)}).items():
+        total = pd.read_csv(f"out/values{name}.csv")["total"].sum()
+        assert total == pytest.approx(about["joint"] - start, abs=1e-4)
+    assert pd.read_csv("out/rounds.csv")["test_auroc"][0] == pytest.approx(about["joint"], abs=0.03)
 
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["loo", "whole-run"])
 def test_payouts_are_whole_cents_of_the_totals_and_all_rank_alike(method, capsys):
     flags = [*SMALL, *f"--method {method} --trainings 2 --out out --budget 100.01".split()]
@@ -92,18 +110,6 @@ def test_payouts_are_whole_cents_of_the_totals_and_all_rank_alike(method, capsys
     cents = paid["amount"].str.replace(".", "").astype(int)
     totals = pd.read_csv("out/values.csv")["total"].clip(0)
     assert cents.sum() == 10001 and (abs(cents - 10001 * totals / totals.sum()) < 1).all()
-
-
-def test_the_metric_and_the_validation_set_reach_every_method():
-    flags = "--users 2 --rounds 1 --metric AUROC --validation-rows 601 --out out --method"
-    cli.main(["duo", *flags.split(), "exact", "or", "retrain", "whole-run"])
-    about = json.loads(Path("out/about.json").read_text())
-    assert (about["metric"], about["validation_rows"]) == ("auroc", 601) and about["joint"] > 0.8
-    gains = {"": about["baseline"], "_or": about["baseline"], "_retrain": about["baseline"]}
-    for name, start in (gains | {"_whole-run": max(about["baseline"], 0.5)}).items():
-        total = pd.read_csv(f"out/values{name}.csv")["total"].sum()
-        assert total == pytest.approx(about["joint"] - start, abs=1e-4)
-    assert pd.read_csv("out/rounds.csv")["test_auroc"][0] == pytest.approx(about["joint"], abs=0.03)
 
 
 def test_flags_override_the_paper_preset(table, capsys):
@@ -154,6 +160,7 @@ def test_bad_input_gets_one_line(flags, message, capsys):
     assert stop.value.code == 2 and message in line and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_script_is_the_same_command():
     script = [sys.executable, ROOT / "experiments/duo.py", "--users", "0"]
     done = subprocess.run(script, capture_output=True, text=True)

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import filelock
@@ -102,16 +100,19 @@ def test_sigterm_does_not_wait_for_a_save_that_never_comes(monkeypatch):
             os.sched_yield()
 
 
-def test_a_full_disk_ends_in_one_line():
-    pytest.importorskip("resource")
-    code = (
-        "import resource, sys; from fedjax_value import cli;"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500)); cli.main(sys.argv[1:])"
-    )
-    command = [sys.executable, "-B", "-c", code, *DUO.split(), "--save-every", "0"]
-    env = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000"}
-    said = subprocess.run(command, capture_output=True, text=True, env=env).stderr
-    assert said.startswith("error: cannot write the checkpoint") and said.count("\n") == 1, said
+def test_a_full_disk_ends_in_one_line(capfd, caplog):
+    resource, flags = pytest.importorskip("resource"), [*DUO.split(), "--save-every", "0"]
+    cli.main([*flags, "--out", "first"])  # So that no program is left to be written to the cache.
+    capfd.readouterr()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2500, before[1]))
+    try:
+        with pytest.raises(SystemExit):
+            cli.main(flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: cannot write the checkpoint") and not caplog.records
 
 
 @pytest.mark.parametrize("more", ["", "--resume", "--overwrite --data absent.csv"])

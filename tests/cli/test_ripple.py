@@ -8,9 +8,8 @@ import fedjax_value as fv
 from fedjax_value import cli
 from fedjax_value.reports.scores import auc
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_a_run_writes_consistent_files_and_finds_flipped_labels(rendered, tmp_path):
     flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
     cli.main(["ripple", *flags.split(), "--out", str(tmp_path)])
@@ -61,6 +60,7 @@ def test_the_report_has_the_metric_and_the_validation_set(table, capsys):
     assert "7 rows" in page and "macro F1 went" in page
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_is_warned_of_and_ranks_nothing(tmp_path, capsys):
     flags = "--users 4 --rounds 4 --samples 600 --depth 3 --rank 5 --subspace 8 --gamma 10"
     cli.main(["ripple", *flags.split(), "--learning-rate", "30", "--out", str(tmp_path)])

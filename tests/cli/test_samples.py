@@ -48,6 +48,7 @@ def files(run, elsewhere, monkeypatch):
         np.savez(f"data/{name}.npz", x=x, y=y)
 
 
+@pytest.mark.slow
 def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run, rendered):
     Path("groups.csv").write_text("row,group\n1,=odd\n3,=odd\n")
     Path("cohorts.csv").write_text(

@@ -14,9 +14,6 @@ from fedjax_value.cli import options
 from fedjax_value.reports import tables
 from tests.toys import VALIDATION, brute_shapley, close, numpy_value, round_game, round_parts
 
-pytestmark = pytest.mark.slow
-
-
 NAMES = ["007", "<script>", "=1+1"]
 PARAMS, UPDATES, SIZES = round_parts(3)
 SHARED = "score --model own_model:apply --validation val.npz --sizes sizes.csv --out out"
@@ -58,6 +55,7 @@ def test_one_round_gives_the_shapley_values_under_the_files_names(capsys):
     assert json.loads(Path("out/run.json").read_text())["command"] == "score"
 
 
+@pytest.mark.slow
 def test_a_folder_of_rounds_in_numeric_order_with_a_client_that_leaves():
     for name in ("round_2", "round_10"):
         shutil.copytree("1", f"rounds/{name}")
@@ -68,6 +66,7 @@ def test_a_folder_of_rounds_in_numeric_order_with_a_client_that_leaves():
     close(pd.read_csv("out/values.csv")["total"], EXACT + np.append(0, later))
 
 
+@pytest.mark.slow
 def test_bfloat16_files_from_pytorch(capsys):
     torch, save = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch").save_file
 
@@ -95,6 +94,7 @@ def test_bfloat16_files_from_pytorch(capsys):
     assert "holds F8_E4M3: save it with 16 bits or more" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_file_name_with_its_accent_apart_finds_its_row():
     Path("1/clients/=1+1.npz").rename("1/clients/Zu\u0308rich.npz")
     text = Path("sizes.csv").read_text().replace("=1+1", "Z\u00fcrich")
@@ -103,6 +103,7 @@ def test_a_file_name_with_its_accent_apart_finds_its_row():
     close(tables.read(Path("out/values.csv")).set_index("client")["total"]["Z\u00fcrich"], EXACT[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["duo", "gtg", "path"])
 def test_a_method_with_its_flags_its_key_or_its_loss_gives_the_library_s_values(method):
     cli.main([*ONE.split(), "--method", method, "--tolerance", "0", "--round-tolerance", "0"])
@@ -154,6 +155,7 @@ def two_rounds(stretch=1):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stretch", [1, 3])
 def test_a_server_that_took_another_step_than_the_mean_is_warned_of(stretch, capsys):
     two_rounds(stretch)
@@ -162,6 +164,7 @@ def test_a_server_that_took_another_step_than_the_mean_is_warned_of(stretch, cap
         assert ("do not start from the weighted mean" in text) == (stretch != 1)
 
 
+@pytest.mark.slow
 def test_a_valuation_with_a_state_resumes(interrupted):
     start = two_rounds()
     flags = [*SHARED.split(), "--rounds", "rounds", "--method", "or", "--resume"]
@@ -173,6 +176,7 @@ def test_a_valuation_with_a_state_resumes(interrupted):
     close(pd.read_csv("out/values.csv")["total"], truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file, code",
     [
@@ -197,6 +201,7 @@ def test_a_resume_after_the_model_s_code_changed_is_refused(file, code, monkeypa
     assert "a different version of --model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_whoever_is_dropped_is_named(capsys):
     Path("sizes.csv").write_text(Path("sizes.csv").read_text() + "\n5;absent\n")
     Path("1/clients/unlisted.h5").touch()
@@ -215,6 +220,7 @@ def test_a_moving_average_that_never_moves_is_refused(capsys):
     assert "--beta must be below 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_default_is_exact_and_fewer_clients_compile_next_to_nothing(compilations):
     flags = ONE.replace("--method exact", "--overwrite").split()
     cli.main(flags)

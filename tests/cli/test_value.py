@@ -24,8 +24,6 @@ from fedjax_value.samples import table_rows
 from fedjax_value.training import archive
 from tests.toys import brute_shapley, close
 
-pytestmark = pytest.mark.slow
-
 NAMES = ["007", "<b>", "=1+1"]
 FEATURES = ["a", "b", "c"]
 
@@ -79,6 +77,7 @@ def area(members):
     return metrics.roc_auc_score(held["label"], model.predict_proba(held[FEATURES])[:, 1])
 
 
+@pytest.mark.slow
 def test_with_a_validation_table_the_values_are_those_of_brute_force(rendered, capsys):
     binary(made(80, 1)).drop(columns="client").to_csv("v.csv", index=False)
     found = value("--data t.csv --validation v.csv --budget 100 --rows")
@@ -119,6 +118,7 @@ def test_a_regression_far_from_zero_is_that_of_brute_force():
     assert "R²" in page() and "Regression: label has" in page()
 
 
+@pytest.mark.slow
 def test_a_folder_of_tables_and_a_table_with_copies_give_the_clean_table_s_values(capsys):
     flags, table = "--repeats 1 --budget 100", binary(made())
     clean = value(f"--data t.csv {flags}")
@@ -143,6 +143,7 @@ def test_a_folder_of_tables_and_a_table_with_copies_give_the_clean_table_s_value
     assert "earned nothing" not in page("statements/001-b.html")
 
 
+@pytest.mark.slow
 def test_no_budget_is_shared_while_a_member_s_table_cannot_be_read(capsys):
     Path("each").mkdir()
     for name, (_, part) in zip("abc", binary(made()).groupby("client"), strict=True):
@@ -153,6 +154,7 @@ def test_no_budget_is_shared_while_a_member_s_table_cannot_be_read(capsys):
     assert "late.xls" in page() and "late.xls" not in page("statements/000-a.html")
 
 
+@pytest.mark.slow
 def test_a_client_that_only_copies_earns_nothing_wherever_it_stands():
     table = binary(made())
     pd.concat([table[:30].assign(client="copier"), table]).to_csv("t.csv", index=False)
@@ -160,7 +162,10 @@ def test_a_client_that_only_copies_earns_nothing_wherever_it_stands():
     assert "60 rows earn nothing because another client" in page().split("<h2>")[0]
 
 
-@pytest.mark.parametrize("learner, task", [("trees", binary), ("mlp", binary), ("mlp", None)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "learner, task", [("trees --trainings 2", binary), ("mlp", binary), ("mlp", None)]
+)
 def test_each_learner_finds_the_noisy_client(learner, task):
     (task(made()) if task else made().rename(columns={"score": "label"})).to_csv("t.csv")
     found = value(f"--data t.csv --learner {learner} --rows")
@@ -171,6 +176,7 @@ def test_each_learner_finds_the_noisy_client(learner, task):
     assert rows.groupby("client")["loss"].sum().idxmax() == NAMES[2]
 
 
+@pytest.mark.slow
 def test_the_stated_agreement_of_rows_is_near_that_of_another_seed(monkeypatch):
     table = made()
     table.assign(label=table.pop("score")).to_csv("t.csv", index=False)
@@ -180,6 +186,7 @@ def test_the_stated_agreement_of_rows_is_near_that_of_another_seed(monkeypatch):
     assert stated == pytest.approx(spearmanr(one, other).statistic, abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_fold_of_fedavg_is_the_federation_of_its_training_rows():
     rows = load_rows(Path("t.csv"), "label", None, Reading())
     fold, options = cross_validation(rows, 0)[0], Learning(learner="mlp", rounds=2)
@@ -192,6 +199,7 @@ def test_a_fold_of_fedavg_is_the_federation_of_its_training_rows():
     close(next(learner(np.ones((1, 3), bool))), softmax(np.asarray(logits), 1))
 
 
+@pytest.mark.slow
 def test_many_clients_of_which_some_lack_classes_stay_within_the_budget():
     table = made(200, 2)
     table = table.assign(label=np.digitize(table.pop("score"), [-1, 1]), client=table.index % 8)
@@ -206,6 +214,7 @@ def test_many_clients_of_which_some_lack_classes_stay_within_the_budget():
     assert spearmanr(rows["value"], rows["loss"]).statistic < 0
 
 
+@pytest.mark.slow
 def test_images_with_their_own_clients():
     rng = np.random.default_rng(0)
     for number in range(60):
@@ -220,7 +229,8 @@ def test_images_with_their_own_clients():
     assert Path("images", pd.read_csv("out/rows.csv")["id"][0]).is_file()
 
 
-@pytest.mark.parametrize("learner", ["linear --repeats 2", "mlp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", ["linear --repeats 2", "mlp --rounds 4"])
 def test_a_terminated_run_resumes_to_the_same_files(learner, monkeypatch, capsys):
     flags = f"value --data t.csv --budget 5 --resume --learner {learner}".split()
     cli.main([*flags, "--out", "whole"])
@@ -297,6 +307,7 @@ def test_predictions_from_elsewhere_and_the_coalitions_that_they_ask_for(predict
     assert pd.read_csv("out/next.csv").empty and "Every group of clients was trained" in page()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, form, message",
     [
@@ -317,12 +328,14 @@ def test_bad_predictions_are_refused_by_file(name, form, message, predicted, cap
     assert message in refusal("--predictions p", capsys)
 
 
+@pytest.mark.slow
 def test_a_row_of_totals_in_the_sizes_is_no_client(predicted):
     plain = value("--predictions p")
     Path("p/sizes.csv").write_text(Path("p/sizes.csv").read_text() + "Total,150\n")
     pd.testing.assert_frame_equal(value("--predictions p"), plain)
 
 
+@pytest.mark.slow
 def test_a_client_without_predictions_is_named(predicted, capsys):
     Path("p/007.csv").unlink()
     assert "no predictions named 007" in refusal("--predictions p", capsys)

@@ -43,6 +43,7 @@ def test_shares_have_the_dirichlet_s_variance(gamma):
     assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * gamma + 1), rel=0.1)
 
 
+@pytest.mark.slow
 def test_another_process_draws_the_same_split():
     code = "fv.dirichlet_partition(jax.random.key(0), [3, 7, 100] * 9, 4, 0.5)"
     other = subprocess.check_output(

@@ -108,6 +108,7 @@ def damaged(data, rng):
     return data[:at] if rng.random() < 0.2 else data[:at] + new + data[at + len(new) :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_random_damage(name, read, tmp_path):
     whole, rng, refused = FILES[name][0], random.Random(0), 0

@@ -69,6 +69,7 @@ def test_a_prepared_read_only_set_loads_quietly(prepared, data_dir, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_set_is_prepared_on_first_use(may_prepare, data_dir, capfd):
     assert_plain(load_dataset("toy_shapes"))
     assert list(data_dir.glob("toy_shapes/plain/1.2.0/*train.array_record*"))
@@ -167,6 +168,7 @@ def test_a_builder_in_the_user_s_script_is_prepared(may_prepare, monkeypatch):
     assert_plain(load_dataset("toy_shapes"))
 
 
+@pytest.mark.slow
 def test_what_a_killed_preparation_leaves_is_no_data_set(may_prepare, refusal, monkeypatch):
     assert "its process ended with status -9" in refusal("toy_shapes/killed")
     monkeypatch.setattr(source, "_has_tensorflow", lambda: False)
@@ -233,6 +235,7 @@ def test_a_failed_download_gives_up_soon(
     assert not list(data_dir.glob("toy_shapes/remote/*"))
 
 
+@pytest.mark.slow
 def test_a_slow_download_outlasts_the_time_limit(host, monkeypatch):
     def trickle(request):
         request.begin(15)
@@ -246,6 +249,7 @@ def test_a_slow_download_outlasts_the_time_limit(host, monkeypatch):
     assert sorted(asked) == ["/images", "/labels"]
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_download_and_leaves_no_folder(host, data_dir):
     def interrupt(request):
         if request.path == "/images":

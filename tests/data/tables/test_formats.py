@@ -331,6 +331,7 @@ EXPANDING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPANDING)
 def test_a_small_file_that_expands_is_refused_in_little_memory(name, tmp_path):
     EXPANDING[name](path := tmp_path / name)
