@@ -327,7 +327,7 @@ def _table(result: Result, values: Any, **more: Any) -> "pd.DataFrame":
 
     sizes, values = np.asarray(result.sizes), pd.Series(np.asarray(values, float))
     columns = {
-        "client": pd.Series(result.ids).repeat(sizes).to_numpy(),
+        "client": pd.Series(result.ids).repeat(sizes.tolist()).to_numpy(),
         "row": np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes),
         "value": values,
         "rank": values.rank(method="first", ascending=False).astype("Int64"),
@@ -353,8 +353,8 @@ def _is_one_each(y: Any) -> bool:
 
 
 def _name(label: Any, class_names: Names) -> str:
-    number = f"{label:.4g}" if isinstance(label, float) else label
-    return str(dict(enumerate(class_names)).get(label, number))
+    names: dict[Any, str] = dict(enumerate(class_names))
+    return str(names.get(label, f"{label:.4g}" if isinstance(label, float) else label))
 
 
 def _named(table: "pd.DataFrame", class_names: Names) -> "pd.DataFrame":

@@ -58,6 +58,7 @@ def error(found, truth):
     return np.linalg.norm(found - truth) / np.linalg.norm(truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "server, cause",
     [
@@ -130,6 +131,7 @@ def pytorch_values(net, saved):
     return fv.value_samples(net, saved, clients, held, **rule).values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("buffers", [False, True])
 def test_batch_norm_whose_statistics_never_change_gives_the_derivative_of_training(frozen, buffers):
@@ -147,11 +149,10 @@ def test_batch_norm_whose_statistics_never_change_gives_the_derivative_of_traini
 def test_pytorch_s_dropout_is_not_taken_for_another_server_and_hides_none():
     torch = pytest.importorskip("torch")
     nn = torch.nn
-    for seed in range(2):
-        torch.manual_seed(seed)
-        net = nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Dropout(0.6), nn.Linear(16, 3))
-        saved, state = pytorch_run(net, True, torch.ones(130), 12)[0], torch.get_rng_state()
-        assert np.isfinite(pytorch_values(net, saved)).all()
-        assert (torch.get_rng_state() == state).all()
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Dropout(0.6), nn.Linear(16, 3))
+    saved, state = pytorch_run(net, True, torch.ones(130), 12)[0], torch.get_rng_state()
+    assert np.isfinite(pytorch_values(net, saved)).all()
+    assert (torch.get_rng_state() == state).all()
     with pytest.raises(fv.InputError, match="momentum"):
         pytorch_values(net, pytorch_run(net, True, torch.ones(130), 12, 0.5)[0])

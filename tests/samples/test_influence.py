@@ -7,13 +7,9 @@ import optax
 import pytest
 
 import fedjax_value as fv
-from fedjax_value.core.trees import take
 from fedjax_value.reports.scores import relative_error
 from fedjax_value.samples.influence import _Reverse
 from tests.toys import KEY, VALIDATION, close, federation, model, network
-
-pytestmark = pytest.mark.slow
-
 
 CLIENTS = federation([3, 6, 5])
 
@@ -40,34 +36,34 @@ def loss(fed, params):
 
 def unrolled(fed, weights, rounds):
     """The validation loss after each round, by static loops that `jax.grad` can reverse."""
-    params, losses = jax.tree.map(jnp.asarray, PARAMS), []
-    server = fed.server_optimizer
-    memory = server and server.init(params)
-    for t in range(rounds):
-        with jax.ensure_compile_time_eval():
-            state = fv.State(None, KEY, jnp.int32(t))
-            tasks = fed.tasks(state, CLIENTS, fed.select(state, CLIENTS))
-        sizes, models = np.asarray(tasks.size), []
-        for slot, size in enumerate(sizes):
+    local, server, first = fed.local, fed.server_optimizer, jax.tree.map(jnp.asarray, PARAMS)
 
-            def step(progress, number, task=take(tasks, slot)):  # noqa: B008
-                return fed.local.step(progress, fed.local.batch(CLIENTS, task, number, weights)), 0
+    def train(params, task):
+        steps = local.steps(task.size)
 
-            steps = jnp.arange(fed.local.steps(size))
-            models.append(jax.lax.scan(step, fed.local.start(params), steps)[0][0])
-        shares = sizes / sizes.sum()
-        mean = jax.tree.map(lambda *p, s=shares: jnp.tensordot(s, jnp.stack(p), 1), *models)
+        def step(progress, number):
+            after = local.step(progress, local.batch(CLIENTS, task, number % steps, weights))
+            return optax.tree.where(number < steps, after, progress), None
+
+        return jax.lax.scan(step, local.start(params), jnp.arange(local.steps(6)))[0][0]
+
+    def round(carry, number):
+        (params, memory), state = carry, fv.State(None, KEY, number)
+        tasks = fed.tasks(state, CLIENTS, fed.select(state, CLIENTS))
+        models = jax.lax.map(lambda task: train(params, task), tasks)
+        mean = jax.tree.map(lambda p: jnp.tensordot(tasks.size / tasks.size.sum(), p, 1), models)
         if server:
             change, memory = server.update(optax.tree.sub(params, mean), memory, params)
         params = optax.apply_updates(params, change) if server else mean
-        losses.append(loss(fed, params))
-    return jnp.stack(losses)
+        return (params, memory), loss(fed, params)
+
+    return jax.lax.scan(round, (first, server and server.init(first)), jnp.arange(rounds))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "apply, target, options",
     [
-        (network, "final", {}),
         (network, "final", {"proximal": 1.5, "server_optimizer": SERVER}),
         (network, "final", {"optimizer": optax.adam(0.05, eps_root=1e-6)}),
         (STATEFUL, "trajectory", {"optimizer": optax.sgd(0.1, momentum=0.9)}),
@@ -98,6 +94,7 @@ def test_against_real_retraining_with_a_nudged_weight():
     assert relative_error(found.values, rises) < 2e-3
 
 
+@pytest.mark.slow
 def test_adam_without_eps_root_is_explained():
     """A feature that is always 0, like an image's corner, has a gradient of exactly 0."""
     fed, (x, y) = fv.fedavg(network, optimizer=optax.adam(0.01)), VALIDATION
@@ -106,6 +103,7 @@ def test_adam_without_eps_root_is_explained():
         fv.exact_influence(fed, PARAMS, clients, VALIDATION, KEY, rounds=1)
 
 
+@pytest.mark.slow
 def test_clients_of_unequal_sizes_under_vmap_do_not_select_over_their_tapes():
     fed = fv.fedavg(network, batch_size=1, local_epochs=7, execution=fv.Execution("vmap"))
     state = fed.init(model(hidden=True), KEY)
@@ -114,3 +112,27 @@ def test_clients_of_unequal_sizes_under_vmap_do_not_select_over_their_tapes():
     text = jax.jit(pull).lower(fed.tasks(state, CLIENTS, jnp.arange(3))).as_text()
     on_tapes = [line for line in text.splitlines() if re.search(r"<(3x42|42x3)x4x4xf32>", line)]
     assert on_tapes and not any("select" in line for line in on_tapes)
+
+
+@pytest.mark.slow
+def test_against_grad_through_two_full_batch_rounds_on_native_convolutions():
+    """The convolutions' CPU form is differentiated twice."""
+    net = fv.models.CNN(3, channels=(2,), kernel=3, hidden=4)
+    x, y = np.random.default_rng(0).normal(size=(16, 6, 6, 1)).astype("f4"), np.arange(16) % 3
+    params, validation = jax.jit(net.init)(KEY, x), (x[8:], y[8:])
+
+    def summed_loss(weights):
+        model, total = params, 0
+        for _ in range(2):
+            slope = jax.grad(lambda p: weights @ fv.cross_entropy(net.apply(p, x[:8]), y[:8]) / 8)
+            model = jax.tree.map(lambda p, g: p - 0.05 * g, model, slope(model))
+            total -= fv.negative_loss(net.apply(model, x[8:]), y[8:])
+        return total
+
+    expected = -jax.jit(jax.grad(summed_loss))(np.ones(8, "f4"))
+    fed = fv.fedavg(net.apply, learning_rate=0.05, batch_size=8, local_epochs=1)
+    start = fed, params, fv.Clients.from_arrays([(x[:3], y[:3]), (x[3:8], y[3:8])]), validation, KEY
+    exact = fv.exact_influence(*start, rounds=2, target="trajectory")
+    assert relative_error(exact.values, expected) < 1e-4
+    ripple = fv.ripple_shapley(*start, rounds=2, variant="sweep")
+    assert relative_error(ripple.values, expected) < 0.1

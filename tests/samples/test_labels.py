@@ -62,7 +62,7 @@ def test_a_client_whose_labels_agree_with_each_other_but_are_all_wrong_is_found(
     assert bad[scored(x, (truth + bad) % 4)[0].suspects].sum() > 55
 
 
-def test_a_class_that_the_model_never_foretells_is_not_taken_for_wrong():
+def test_a_class_that_the_model_never_predicts_is_not_taken_for_wrong():
     rng = np.random.default_rng(0)
     truth = np.r_[np.full(12, 3), rng.integers(3, size=288)]
     x = rng.normal(np.eye(4)[truth], 0.2) + (truth == 3)[:, None] * np.eye(4)[0]
@@ -106,9 +106,10 @@ def test_a_regression_s_outlier_is_found_and_nothing_is_suggested():
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])
-def test_a_run_that_diverged_gives_a_warning_and_no_ranking(rate):
+def test_a_run_that_diverged_gives_a_warning_and_no_ranking(rate, tmp_path):
     fed = fv.fedavg(lambda w, x: x @ jnp.square(w + 1), learning_rate=rate)
     with pytest.warns(fv.ValuationWarning) as said:
         found, _ = scored(*blobs(), rounds=2, fed=fed)
     assert "diverged" in str(said[-1].message) and found.diverged
     assert found.table()["rank"].isna().all() and not len(found.suspects)
+    assert "Training diverged" in found.report(tmp_path).read_text(encoding="utf-8")

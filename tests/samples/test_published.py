@@ -7,6 +7,7 @@ import pytest
 
 import fedjax_value as fv
 from fedjax_value.core.trees import take
+from tests.samples.problems import regression, squared
 from tests.toys import KEY, VALIDATION, close, federation, samples
 
 pytestmark = pytest.mark.slow
@@ -17,11 +18,7 @@ CLIENTS, START = federation([5, 7, 4]), np.random.default_rng(0).normal(size=(4,
 HELD_OUT = [samples(count, 50 + count) for count in (3, 6, 2)]
 
 
-def apply(w, x):
-    return x @ w
-
-
-FED = fv.fedavg(apply, learning_rate=RATE, batch_size=4, local_epochs=2, participation=0.7)
+FED = fv.fedavg(regression, learning_rate=RATE, batch_size=4, local_epochs=2, participation=0.7)
 
 
 def probabilities(w, x):
@@ -109,41 +106,19 @@ def test_against_the_dense_transcription(held_out, options, monkeypatch):
     monkeypatch.setattr("fedjax_value.samples.published._lanczos_steps", lambda rank: 12)
     if held_out is own:
         options = options | {"held_out": fv.Clients.from_arrays(HELD_OUT[::-1], [2, 1, 0])}
-    found = fv.ripple_shapley(
-        FED,
-        START,
-        CLIENTS,
-        VALIDATION,
-        KEY,
-        rounds=ROUNDS,
-        depth=DEPTH,
-        rank=RANK,
-        variant="published",
-        **options,
-    )
+    options = options | {"rounds": ROUNDS, "depth": DEPTH, "rank": RANK, "variant": "published"}
+    found = fv.ripple_shapley(FED, START, CLIENTS, VALIDATION, KEY, **options)
     close([found.drop, found.ripple], transcription(held_out, "exact_drop" in options), 1e-4)
 
 
 def test_the_dummy_axiom_holds_for_published_alone():
     """The last sample's gradient lies along a flat axis, outside the subspace of rank 1."""
 
-    def squared(outputs, y):
-        return (outputs - y) ** 2 / 2
-
     clients = fv.Clients.from_arrays([([[3.0, 0], [2, 0], [0, 0.1]], [1.0, 1, 1])])
-    fed = fv.fedavg(apply, learning_rate=0.1, local_epochs=1, loss=squared)
+    fed = fv.fedavg(regression, learning_rate=0.1, local_epochs=1, loss=squared)
+    problem = fed, jnp.zeros(2), clients, ([[1.0, 1]], [2.0]), KEY
     published, corrected = (
-        fv.ripple_shapley(
-            fed,
-            jnp.zeros(2),
-            clients,
-            ([[1.0, 1]], [2.0]),
-            KEY,
-            rounds=3,
-            rank=1,
-            subspace=1,
-            variant=variant,
-        ).ripple
+        fv.ripple_shapley(*problem, rounds=3, rank=1, subspace=1, variant=variant).ripple
         for variant in ("published", "corrected")
     )
     assert abs(published[2]) < 1e-7 < 1e-3 < min(corrected[2], published[0])

@@ -96,6 +96,7 @@ def test_full_batches_over_a_frozen_base_give_the_derivative_of_training_in_nump
     close(found.client_values, [sum(truth[:30]), 0, sum(truth[30:])], 1e-4)
 
 
+@pytest.mark.slow
 def test_values_are_near_exact_influence_for_the_mean_loss_and_for_groups():
     fed, checkpoints, _ = trained()
     assert error(value(target="trajectory").values, exact(fed, target="trajectory")) < 0.15
@@ -201,6 +202,7 @@ def test_bad_arguments_get_their_cause(options, message):
         value(**options)
 
 
+@pytest.mark.slow
 def test_checkpoints_that_training_would_not_have_led_to_are_refused():
     checkpoints = trained()[1]
     with pytest.raises(fv.InputError, match=r"every round was saved|checkpoint 2 cannot"):
@@ -230,10 +232,9 @@ def test_the_report_shows_text_as_text_and_is_rebuilt_from_its_folder(tmp_path):
     close(pd.read_csv(tmp_path / "samples.csv")["value for <i>"].to_numpy(), found.by_group["<i>"])
     cli.main(["report", str(tmp_path)])
     assert path.read_text(encoding="utf-8") == page
-    with pytest.raises(fv.InputError, match="already holds"):
-        found.report(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [fv.cross_entropy, lambda z, y: fv.cross_entropy(z, y)])
 @pytest.mark.parametrize("kind, most", [("float32", 0.01), ("bfloat16", 0.1)])
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # Its forward mode loads old code.

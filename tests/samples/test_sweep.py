@@ -10,6 +10,7 @@ import fedjax_value as fv
 from fedjax_value.reports.scores import relative_error
 from fedjax_value.samples import optimizers
 from fedjax_value.samples.client import ClientSide
+from tests.samples.problems import regression, squared
 from tests.toys import KEY, close, samples
 
 pytestmark = pytest.mark.slow
@@ -21,14 +22,6 @@ DATA = [
     for x, y in map(samples, (20, 30, 25), range(3))
 ]
 CLIENTS, START, BOTH = fv.Clients.from_arrays(DATA[:2]), jnp.zeros(4), jnp.arange(2)
-
-
-def regression(w, x):
-    return x @ w
-
-
-def squared(outputs, y):
-    return (outputs - y) ** 2 / 2
 
 
 def problem(**options):
@@ -80,3 +73,15 @@ def test_an_optimiser_without_such_rates_is_refused_with_the_alternative(optimiz
     fed = fv.fedavg(lambda w, x: (x @ w).sum(1), optimizer=optimizer, loss=squared)
     with pytest.raises(fv.InputError, match=r"each parameter by itself.*exact_influence"):
         fv.ripple_shapley(fed, jnp.ones((4, 2)), CLIENTS, DATA[2], KEY, variant="sweep")
+
+
+def test_sweep_tells_a_round_s_last_samples_from_its_first():
+    """Each step leaves 0.7 of a change, so a sample's effect depends on when it was used."""
+    y = np.random.default_rng(0).normal(size=12).astype("f4")
+    fed = fv.fedavg(regression, learning_rate=0.3, batch_size=1, local_epochs=1, loss=squared)
+    ones = np.ones((12, 1), "f4")
+    arguments = fed, jnp.zeros(1), fv.Clients.from_arrays([(ones, 9 * y)]), (ones, y + 30), KEY
+    exact = fv.exact_influence(*arguments, rounds=1).values
+    found = fv.ripple_shapley(*arguments, rounds=1, variant="sweep").values
+    unordered = fv.ripple_shapley(*arguments, rounds=1).values
+    assert relative_error(found, exact) < relative_error(unordered, exact) / 2

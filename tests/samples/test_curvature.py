@@ -8,7 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_value as fv
-from tests.toys import KEY, close
+from fedjax_value.core import trees
+from fedjax_value.samples.curvature import short_lanczos
+from tests.toys import KEY, VALIDATION, close, linear, model, network
+
+X, Y = VALIDATION
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -51,3 +55,31 @@ def test_pytrees():
     values, vectors = fv.top_eigenpairs(lambda v: {"a": 2 * v["a"], "b": -3 * v["b"]}, like, 2, KEY)
     close([values, abs(vectors["b"])], [[-3, 2], [1, 0]])
     assert vectors["a"].shape == (2, 2, 1)
+
+
+@pytest.mark.parametrize("spectrum", [np.geomspace(0.01, 3, 40), np.arange(40) % 3, np.zeros(40)])
+def test_a_short_run_applies_a_function_of_the_operator_also_past_a_breakdown(spectrum):
+    start, diagonal = np.linspace(1, 2, 40, dtype="f4"), jnp.float32(spectrum)
+    values, rotation, basis = jax.jit(lambda u: short_lanczos(lambda v: diagonal * v, u, 10))(start)
+    found = np.linalg.norm(start) * (np.exp(-values) * rotation[:, 0]) @ rotation @ basis
+    close(found, np.exp(-spectrum) * start, 1e-4)
+
+
+@pytest.mark.parametrize("execution", [fv.Execution(), fv.Execution("vmap", chunk=5)])
+def test_per_sample_gradients_against_the_formula(execution):
+    params = model() | {"count": 3}
+    error = np.asarray(jax.nn.softmax(linear(params, X))) - np.eye(3)[Y]
+    expected = {"b": error, "count": np.zeros(37), "w": X[:, :, None] * error[:, None]}
+    close(fv.per_sample_gradients(linear, params, X, Y, execution=execution), expected)
+
+
+def test_hvp_against_the_dense_hessian():
+    params, vector = trees.as_arrays((model(hidden=True), model(1, hidden=True)))
+
+    def loss(params):
+        return fv.cross_entropy(network(params, X), Y).mean()
+
+    dense = jax.jit(jax.hessian(lambda flat: loss(trees.unravel(params, flat))))(
+        trees.ravel(params)
+    )
+    close(jax.jit(fv.hvp, static_argnums=0)(loss, params, vector), dense @ trees.ravel(vector))
