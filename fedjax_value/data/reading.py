@@ -43,7 +43,7 @@ def check_expansion(source: object, size: int, packed: int, small: int = 0) -> N
 class TableLimit:
     """What a table may grow to as it is read, so that a small file cannot fill the memory.
 
-    The costs stand for time too: a file of 1 MB that spends all it may is read in about 10 s at most.
+    The costs stand for time too: 1 MB that spends all it may is read in under 10 s.
     """
 
     SMALL = 2**26
