@@ -204,7 +204,7 @@ class _Reference:
     margins: Float[Array, "blocks size"]
 
     def near(self, forward: Callable[[PyTree], Any], x: PyTree, y: Array) -> Array:
-        """Outputs with the verdicts of `forward(x)`. Skipped rows keep the known ones."""
+        """`forward(x)` on the rows near the boundary. Skipped rows keep the reference outputs."""
 
         def in_reach(carry: tuple[Array, Array, Array]) -> Array:
             block, largest, _ = carry

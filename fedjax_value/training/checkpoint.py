@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -9,7 +10,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,8 @@ class Store:
             enable_async_checkpointing=False,
             multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}, f"process{me}"),
         )
-        level = logging.root.manager.disable
+        level, hook = logging.root.manager.disable, sys.unraisablehook
+        sys.unraisablehook = functools.partial(_unless_late, hook)
         logging.disable(logging.ERROR)  # Orbax logs a traceback for each array that fails.
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -169,11 +171,12 @@ class Store:
         except InputError:
             raise
         except Exception as error:  # Orbax and TensorStore wrap a failed write in several types.
-            root = error.__cause__ or error
+            root, hook = error.__cause__ or error, sys.unraisablehook  # More failures may follow.
             cause = getattr(root, "strerror", None) or str(root).strip().partition("\n")[0][:200]
             raise failure(f"cannot {verb} the checkpoint in {self.path}: {cause}") from error
         finally:
             logging.disable(level)
+            sys.unraisablehook = hook
 
 
 def to_log(notes: Any) -> Any:
@@ -200,15 +203,18 @@ def from_log(stored: Any) -> Any:
 
 
 def _check_room(folder: Path, size: int) -> None:
-    """Raise if so many bytes cannot be written.
-
-    Orbax writes in the background, where a full disk prints a traceback for each further array.
-    """
+    """Raise if so many bytes cannot be written, before Orbax fails in the background."""
     with tempfile.TemporaryFile(dir=folder) as probe:
         if sys.platform == "linux":
             os.posix_fallocate(probe.fileno(), 0, size)
         else:
             probe.write(bytes(size))
+
+
+def _unless_late(show: Callable[[Any], Any], report: Any) -> None:
+    """Once a damaged array has failed, the others report to a closed event loop, in tracebacks."""
+    if str(report.exc_value) != "Event loop is closed":
+        show(report)
 
 
 def _checksum(record: dict[str, Any], arrays: dict[str, Any]) -> str:
