@@ -56,9 +56,9 @@ def linear_influence(
 
 def row_values(options: Any, rows: Rows) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table of `rows.csv`, and what `About` has to say of it."""
-    own = rows.take(np.flatnonzero(~rows.held))
-    (values, agreement), losses = valued(rows, own, options.seed), held_out_losses(options, own)
-    table = own.origins.assign(label=own.labels, value=values, loss=losses, left_out="")
+    pool = rows.take(np.flatnonzero(~rows.held))
+    (values, agreement), losses = valued(rows, pool, options.seed), held_out_losses(options, pool)
+    table = pool.origins.assign(label=pool.labels, value=values, loss=losses, left_out="")
     gone = rows.left_out[rows.left_out["client"] != ""]
     gone = gone[ORIGINS].assign(value=0.0, left_out=gone["why"].to_numpy())
     whole = pd.concat([table.astype({"label": object}), gone]) if len(gone) else table
@@ -72,8 +72,8 @@ def row_values(options: Any, rows: Rows) -> tuple[pd.DataFrame, dict[str, Any]]:
     return whole.sort_values(["file", "line"]), {"row_values": words, "agreement": agreement}
 
 
-def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
-    """The values of the clients' `own` rows, and how well another seed would agree with them.
+def valued(rows: Rows, pool: Rows, seed: int) -> tuple[np.ndarray, float | None]:
+    """The values of the clients' rows, `pool`, and how well another seed would agree with them.
 
     They are taken on the user's validation rows, where no seed matters, or else are means over
     many draws of the folds. Trees have no gradient, and a network's exact influence did not find
@@ -81,29 +81,29 @@ def valued(rows: Rows, own: Rows, seed: int) -> tuple[np.ndarray, float | None]:
     """
     if rows.held.any():
         return _influence(rows, split(rows, seed)[0][0]), None
-    values, uses, agreement = *np.zeros((2, 2, len(own.y))), 0.0
-    for draw in range(2 * max(min(_MOST_DRAWS, _MOST_ROWS // len(own.y)) // 2, 1)):
-        for fold in cross_validation(own, seed, draw):
-            values[draw % 2, fold.training] += _influence(own, fold)
+    values, uses, agreement = *np.zeros((2, 2, len(pool.y))), 0.0
+    for draw in range(2 * max(min(_MOST_DRAWS, _MOST_ROWS // len(pool.y)) // 2, 1)):
+        for fold in cross_validation(pool, seed, draw):
+            values[draw % 2, fold.training] += _influence(pool, fold)
             uses[draw % 2, fold.training] += 1
         if draw % 2:
             # Spearman and Brown's formula goes from the halves' agreement to that of two wholes.
             means = pd.DataFrame((values / np.maximum(uses, 1)).T)
             halves = max(np.nan_to_num(means.corr("spearman").to_numpy()[0, 1]), 0)
             agreement = float(2 * halves / (1 + halves))
-            if agreement >= _ENOUGH_AGREEMENT and (draw > 4 or not is_small(own)):
+            if agreement >= _ENOUGH_AGREEMENT and (draw > 4 or not is_small(pool)):
                 break
     return values.sum(0) / np.maximum(uses.sum(0), 1), agreement
 
 
-def held_out_losses(options: Any, own: Rows) -> np.ndarray:
+def held_out_losses(options: Any, pool: Rows) -> np.ndarray:
     """Each row's loss under the models that lack it, as a mean over the repeats."""
-    losses, everybody = np.zeros(len(own.y)), np.ones((1, len(own.clients)), bool)
+    losses, everybody = np.zeros(len(pool.y)), np.ones((1, len(pool.clients)), bool)
     for repeat in range(options.repeats):
-        for fold in cross_validation(own, options.seed, repeat):
-            learner = options.learner_for(own, fold, options.seed)
-            (found,), y = learner(everybody), own.y[fold.validation]
-            if own.regression:
+        for fold in cross_validation(pool, options.seed, repeat):
+            learner = options.learner_for(pool, fold, options.seed)
+            (found,), y = learner(everybody), pool.y[fold.validation]
+            if pool.regression:
                 losses[fold.validation] += (found - y) ** 2
             else:
                 right = found[np.arange(len(y)), y]

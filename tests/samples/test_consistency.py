@@ -8,6 +8,8 @@ import pytest
 
 import fedjax_value as fv
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 Y = np.append(np.sort(RNG.integers(3, size=130)), RNG.integers(3, size=60))
 X = (RNG.normal(size=(190, 12)) + 1.5 * np.eye(12)[Y]).astype("f4")
@@ -58,7 +60,6 @@ def error(found, truth):
     return np.linalg.norm(found - truth) / np.linalg.norm(truth)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "server, cause",
     [
@@ -131,7 +132,6 @@ def pytorch_values(net, saved):
     return fv.value_samples(net, saved, clients, held, **rule).values
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("buffers", [False, True])
 def test_batch_norm_whose_statistics_never_change_gives_the_derivative_of_training(frozen, buffers):
@@ -145,7 +145,6 @@ def test_batch_norm_whose_statistics_never_change_gives_the_derivative_of_traini
     assert error(pytorch_values(net, saved), -torch.autograd.grad(last, weights)[0].numpy()) < 0.15
 
 
-@pytest.mark.slow
 def test_pytorch_s_dropout_is_not_taken_for_another_server_and_hides_none():
     torch = pytest.importorskip("torch")
     nn = torch.nn

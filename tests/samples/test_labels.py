@@ -48,6 +48,7 @@ def test_wrong_labels_are_counted_and_put_right_and_the_model_is_that_of_plain_t
     assert f"{found.worth_checking} of 240 labels" in repr(found)
 
 
+@pytest.mark.slow
 def test_labels_that_the_last_model_has_memorised_are_still_found():
     x, truth = blobs(noise=400)
     bad = np.arange(240) % 10 == 0
@@ -87,6 +88,7 @@ def test_the_votes_are_those_of_a_regression_that_is_fitted_without_each_row():
         close(votes[row], kernel[row, rest] @ weights, 1e-4)
 
 
+@pytest.mark.slow
 def test_one_logit_a_column_of_labels_ignored_rows_and_an_empty_client():
     x, truth = blobs()
     x, y = x - x.mean(0), (truth < 2) * 1
@@ -98,6 +100,7 @@ def test_one_logit_a_column_of_labels_ignored_rows_and_an_empty_client():
     assert (found.values[6:8] == found.values.max()).all() and found.suggested[6] == -100
 
 
+@pytest.mark.slow
 def test_a_regression_s_outlier_is_found_and_nothing_is_suggested():
     x, _ = blobs()
     y = x.sum(1) + 3 * (np.arange(240) == 9) + np.random.default_rng(1).normal(0, 0.1, 240)

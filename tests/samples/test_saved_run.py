@@ -202,7 +202,6 @@ def test_bad_arguments_get_their_cause(options, message):
         value(**options)
 
 
-@pytest.mark.slow
 def test_checkpoints_that_training_would_not_have_led_to_are_refused():
     checkpoints = trained()[1]
     with pytest.raises(fv.InputError, match=r"every round was saved|checkpoint 2 cannot"):
