@@ -27,12 +27,11 @@ with _collector_paused():
         value_samples,
         value_table,
     )
-    from fedjax_value.clients.alignment import Screen, class_alignment
-    from fedjax_value.clients.by_class import values_by_class
+    from fedjax_value.clients.adaptive import sampled_shapley
+    from fedjax_value.clients.by_class import Screen, class_alignment, values_by_class
     from fedjax_value.clients.duo import duo_shapley, leave_one_out, solo
     from fedjax_value.clients.exact import SummedUpdates, exact_shapley
     from fedjax_value.clients.gradient import first_order_values, fitted_weights, path_values
-    from fedjax_value.clients.regression import sampled_shapley
     from fedjax_value.clients.sampling import (
         banzhaf,
         beta_shapley,
@@ -67,8 +66,9 @@ with _collector_paused():
     from fedjax_value.data.scenarios import flip_labels, noisy_updates
     from fedjax_value.data.sources import Dataset, load_dataset
     from fedjax_value.games.base import Game
+    from fedjax_value.games.external import host_game
     from fedjax_value.games.mixture import OutputGame
-    from fedjax_value.games.round import RoundGame, host_game
+    from fedjax_value.games.round import RoundGame
     from fedjax_value.models.flax import from_linen, from_nnx
     from fedjax_value.reports.payouts import payouts, payouts_in_cents
     from fedjax_value.reports.sample_values import Attribution, LabelScores, SampleValues

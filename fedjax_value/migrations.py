@@ -45,6 +45,14 @@ def inherited_flags(command: str, given: Any, method: str) -> list[str]:
     return [flag for flag in flags if getattr(given, flag) is None]
 
 
+def retraining_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    """Where retraining keeps its runs' outputs. Earlier releases kept only scores, a level up."""
+    if Path(checkpoint.path, "trainings.json").exists():
+        text = f"{checkpoint.path} holds scores without outputs, so its runs are trained again"
+        warnings.warn(text, ValuationWarning, stacklevel=3)
+    return checkpoint.within("outputs")
+
+
 def influence_checkpoint(checkpoint: Checkpoint, start: Start, tape: Valuation) -> Checkpoint:
     """Exact influence's forward pass. The first release kept the tape in the rounds' notes."""
     if not _is_first_format(checkpoint):

@@ -45,16 +45,15 @@ def test_a_small_round_is_exact_even_if_clients_send_only_what_they_train(option
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [7, 18])
-def test_a_larger_one_gets_the_surrogate_s_values_whatever_the_padding(count):
-    parts = round_parts(count, scale=0.1)
+def test_a_larger_one_gets_the_surrogate_s_values_whatever_the_padding():
+    parts = round_parts(21, scale=0.1)
     found, plain = values(*parts), fv.surrogate_shapley(round_game(*parts), KEY, check=8)
     close([found.values, found.stderr], [plain.values, plain.stderr])
     close(found.values.sum(), found.about.joint - found.about.baseline)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("counts", [(2, 3, 4, 5, 6), (9, 10, 13), (21, 22, 24)])
+@pytest.mark.parametrize("counts", [(2, 3, 4, 5, 6), (7, 8), (21, 22, 24)])
 def test_a_new_number_of_clients_compiles_nothing(counts, compilations):
     values(*round_parts(counts[0], scale=0.1))
     with compilations() as names:

@@ -79,7 +79,7 @@ def duo_shapley(game: BaseGame, *, tau: Any = TAU, alpha: Any = None) -> Estimat
 
 def adaptive_alpha(game: MixtureGame, tau: Any) -> Array:
     """DuoShapley's α, which takes no evaluation."""
-    return _adaptive_alpha(game.cosines(), game.active, tau)
+    return _mean_alignment(game.cosines(), game.active, tau)
 
 
 def with_alpha(estimate: Estimate, alpha: float) -> Estimate:
@@ -105,7 +105,7 @@ def _duo(game: Any, tau: Any, alpha: Any) -> Estimate:
 
 
 @jax.jit
-def _adaptive_alpha(cosines: Array, active: Array, tau: Any) -> Array:
+def _mean_alignment(cosines: Array, active: Array, tau: Any) -> Array:
     return trees.ratio(jnp.where(active, jnp.clip(cosines / tau, 0, 1), 0).sum(), active.sum())
 
 

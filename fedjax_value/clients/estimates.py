@@ -22,11 +22,11 @@ from fedjax_value.games.mixture import MixtureGame
 
 T = TypeVar("T")
 
-FLAT = (
+_FLAT = (
     "no coalition that was tried changed the metric: the updates may be zero, or the validation "
     "set too small for accuracy to move; try more validation rows or metric=fv.negative_loss"
 )
-NOT_FINITE = (
+_NOT_FINITE = (
     "some values are not finite, since some coalition's score is not: the model before the round "
     "gives NaN, as with a negative variance, or a client's update makes the metric overflow"
 )
@@ -39,18 +39,25 @@ def finish(
     *,
     stderr: Any = 0.0,
     info: dict[str, Any] | None = None,
-    if_zero: str = FLAT,
+    if_zero: str = _FLAT,
 ) -> Estimate:
-    """Zero the excluded players, and outside `jit` warn if every value is 0, or one is NaN."""
+    """The estimate, `assembled` and `warned` of."""
     return warned(assembled(game.active, values, stderr, evaluations, info or {}), if_zero, 4)
 
 
-def warned(estimate: Estimate, if_zero: str = FLAT, stacklevel: int = 3) -> Estimate:
-    """The second half of `finish`, for an estimate that was `assembled` under `jit`."""
+@jax.jit
+def assembled(active: Array, values: Any, stderr: Any, evaluations: Any, info: Any) -> Estimate:
+    """An estimate in which the excluded players have 0."""
+    values, stderr = (jnp.where(active, array, 0.0).astype(float) for array in (values, stderr))
+    return Estimate(values, stderr, ~active, jnp.asarray(evaluations, int), info)
+
+
+def warned(estimate: Estimate, if_zero: str = _FLAT, stacklevel: int = 3) -> Estimate:
+    """Outside `jit`, warn if every value is 0, or one is not finite."""
     if not is_concrete(estimate):
         return estimate
     if not np.isfinite(np.asarray(estimate.values)).all():
-        warnings.warn(NOT_FINITE, ValuationWarning, stacklevel=stacklevel)
+        warnings.warn(_NOT_FINITE, ValuationWarning, stacklevel=stacklevel)
     elif not np.asarray(estimate.values).any():
         cause = "every client is excluded" if np.all(estimate.excluded) else if_zero
         warnings.warn(f"every value is 0; {cause}", ValuationWarning, stacklevel=stacklevel)
@@ -73,13 +80,6 @@ def require_mixture(game: BaseGame, method: str, *needs: str) -> MixtureGame:
     return cast(MixtureGame, game)
 
 
-@jax.jit
-def assembled(active: Array, values: Any, stderr: Any, evaluations: Any, info: Any) -> Estimate:
-    """The first half of `finish`."""
-    values, stderr = (jnp.where(active, array, 0.0).astype(float) for array in (values, stderr))
-    return Estimate(values, stderr, ~active, jnp.asarray(evaluations, int), info)
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def arrivals(
     key: Array, active: Bool[Array, " n"], count: int, *, guided: bool = False
@@ -91,8 +91,8 @@ def arrivals(
     ranks = jnp.cumsum(active) - 1
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ranks)
     tickets = jax.vmap(lambda key: jax.random.uniform(key, (count,)), out_axes=1)(keys)
-    leads = guided & (ranks == jnp.arange(count)[:, None] % jnp.maximum(active.sum(), 1))
-    return jnp.argsort(jnp.argsort(jnp.where(active, tickets - leads, 2), axis=1), axis=1)
+    first = guided & (ranks == jnp.arange(count)[:, None] % jnp.maximum(active.sum(), 1))
+    return jnp.argsort(jnp.argsort(jnp.where(active, tickets - first, 2), axis=1), axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -116,12 +116,17 @@ def first_occurrences(masks: Bool[Array, "c n"]) -> Int[Array, " c"]:
     return jnp.zeros_like(order).at[order].set(order[starts])
 
 
-def widened(variance: Array, freedom: Any) -> Float[Array, " n"]:
-    """A standard error such that ±1.96 of it is Student's 95% interval. Infinite for one draw."""
+def student(freedom: Any) -> Any:
+    """The factor on a standard error that makes ±1.96 of it Student's 95% interval. In NumPy."""
     from scipy.special import stdtrit  # A dependency of JAX, which is slow to import.
 
+    return stdtrit(freedom, 0.975) / 1.96
+
+
+def widened(variance: Array, freedom: Any) -> Float[Array, " n"]:
+    """The standard error times `student`, also under `jit`. Infinite for one draw."""
     grid = np.append(np.arange(1, 31), [60, 120, 1000])
-    factor = jnp.interp(jnp.asarray(freedom, float), grid, stdtrit(grid, 0.975) / 1.96)
+    factor = jnp.interp(jnp.asarray(freedom, float), grid, student(grid))
     return jnp.where(freedom > 0, factor * jnp.sqrt(variance), jnp.inf)
 
 
@@ -130,12 +135,3 @@ def plain_mean(samples: Float[Array, "draws n"]) -> tuple[Array, Array]:
     """The mean of independent draws, and its standard error."""
     freedom = len(samples) - 1
     return samples.mean(0), widened(samples.var(0) / max(freedom, 1), jnp.array(freedom))
-
-
-@jax.jit
-def stratified_error(parts: Float[Array, "strata n"], strata: Any, sweeps: Any) -> Array:
-    """The standard error of a mean over strata, given the variance of each stratum's mean."""
-    # Satterthwaite's degrees of freedom: few, if a few strata hold most of the variance.
-    concentration = (trees.shares(parts.T) ** 2).sum(1)
-    freedom = (sweeps - 1) / jnp.maximum(concentration, 1 / strata)
-    return widened(parts.sum(0) / strata**2, freedom)

@@ -1,347 +1,285 @@
-"""Shapley values of a game that has only values: a stratified sample, and a regression on it.
+"""Shapley values by a regression that is stratified by the coalitions' size.
 
 Let β_s be the slopes of the least-squares fit of v on membership, over all coalitions of size s.
-The Shapley value is (v(N) − v(∅))/n plus the mean of β_s over s from 1 to n − 1. The slopes of the
-gap v(S) − v(N∖S) are β_s + β_{n−s}, so a stratum here is the pairs whose smaller side has size s.
+The Shapley value is (v(N) − v(∅))/n plus the mean of β_s over s from 1 to n − 1. So each coalition
+tells of every player, where a step of a permutation tells of one. In a sample, sizes that are alike
+share their slopes, which leaves as noise only what is not additive in the game.
+
+Three estimators fit that one `Regression`. They differ in their sample, and in how they solve it:
+
+- `design` fixes weights that are linear in v, so that a whole-run study can plan its trainings;
+- `sample` and `shapley` are pure functions with a cost linear in the sample, for the surrogate;
+- `adaptive.py` follows the values seen so far, for a game whose evaluations are expensive.
 """
 
 import dataclasses
 import functools
-import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
-from fedjax_value.clients.estimates import finish
-from fedjax_value.clients.exact import all_coalitions, from_table
-from fedjax_value.core.checks import InputError, check_count, is_concrete
-from fedjax_value.core.round import Estimate
-from fedjax_value.games.base import BaseGame
-from fedjax_value.training.methods import Option, declare
+from fedjax_value.core import trees
 
-# A stratum needs a pair for its mean, one for its slopes and one for their error.
-_FEWEST_PAIRS = 3
-# The share of the budget that is spent before anything is known of the game.
-_PILOT = 0.4
-# The slopes are fitted at this many sizes, and interpolated between them.
-_KNOTS = 4
-# How often the fit and the variances that weight it are estimated from each other.
-_PASSES = 3
-# A stratum that looked quiet may hide rare jumps, so each gets this share of the mean variance.
-_FLOOR = 0.01
-# The correlation of a player's slopes at two sizes, until the sample says otherwise.
-_ALIKE = 0.85
-
-_BUDGET = Option("evaluations", int, 1000, "the most coalitions to evaluate a round.", check_count)
+# `shapley` fits the slopes at so many sizes, in so many steps of conjugate gradients.
+_KNOTS, _ITERATIONS = 6, 16
+# `sample` gives every size so many coalitions, to estimate its mean by.
+_FEWEST = 6
+# A sweep is n × n coalitions, but at most this many for each player.
+_LONGEST_SWEEP = 50
 
 
-def _check_budget(num_players: int, evaluations: int = 1000) -> None:
-    fewest = min(2**num_players, 2 + 2 * _FEWEST_PAIRS * (num_players // 2))
-    if check_count("evaluations", evaluations) < fewest:
-        raise InputError(
-            f"sampled_shapley needs at least {fewest} evaluations for {num_players} players, "
-            f"not {evaluations}: raise evaluations="
-        )
-
-
-@declare("sampled", options=(_BUDGET,), limit=_check_budget)
-def sampled_shapley(game: BaseGame, key: Array, evaluations: int = 1000) -> Estimate:
-    """The estimator for a game that has only values, from at most `evaluations` coalitions.
-
-    It evaluates coalitions S with their complements, by size and without replacement. A pilot
-    finds the sizes at which the gap v(S) − v(N∖S) is noisy, and the rest of the budget goes there.
-    A ridge regression of the gaps on membership, with slopes b_s that change smoothly with the
-    size, takes out what is additive. The sample's estimate of what it leaves is added back:
-
-        φ = (v(N) − v(∅))/n + Σ_{s ≤ n/2} (b_s + the residuals' slopes at size s)/(n − 1),
-
-    where size n/2 counts half. The values sum to v(N) − v(∅), and are exact if `evaluations` is
-    at least 2ⁿ. Otherwise it needs about 3n, and with so few `permutation_shapley` may do better.
-    It is not quite unbiased: `stderr` allows for the ridge's shrinkage, but not for a rare jump in
-    v that no sampled coalition showed. If some v is not finite, neither are the values. It adapts
-    to the game, so it does not run under `jit`.
-
-    The pairs are from Covert and Lee (2021), the strata from Maleki et al. (2013), their shares of
-    the budget from Neyman (1934), and the correction of a regression by its residuals from
-    Cassel et al. (1976) and, for Shapley values, Witter et al. (2025).
-
-    Planes share a runway. The one that alone needs its last stretch pays 1 + 1/6 + 1/12:
-
-    >>> import jax, numpy as np, fedjax_value as fv
-    >>> needs = np.array([3, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1])
-    >>> game = fv.Game(lambda masks: (masks * needs).max(1), 12, host=True)
-    >>> estimate = fv.sampled_shapley(game, jax.random.key(0), evaluations=500)
-    >>> print(f"{estimate.values[0]:.2f} from {estimate.evaluations} of 4096 coalitions")
-    1.25 from 500 of 4096 coalitions
-    """
-    evaluations = check_count("evaluations", evaluations)
-    _refuse_tracers(game, jax.random.fold_in(key, 0))
-    game, active = game.centred(), np.asarray(game.active)
-    count = int(active.sum())
-    _check_budget(count, evaluations)
-
-    def value(coalitions: np.ndarray) -> np.ndarray:
-        masks = np.zeros((len(coalitions), len(active)), bool)
-        masks[:, active] = coalitions
-        found = game.evaluate(jnp.asarray(masks), None)
-        _refuse_tracers(found)
-        return np.asarray(found, float)
-
-    values, stderr = np.zeros((2, len(active)))
-    if evaluations < 2**count:
-        pairs = evaluations // 2
-        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
-        values[active], stderr[active] = _estimate(value, count, pairs - 1, rng)
-        return finish(game, values, 2 * pairs, stderr=stderr)
-    if count == 0:
-        return finish(game, values, 0)
-    everybody = jnp.ones(count, bool)
-    values[active] = from_table(value(np.asarray(all_coalitions(everybody)[0])), everybody)
-    return finish(game, values, 2**count)
-
-
-def _refuse_tracers(*trees: object) -> None:
-    if not is_concrete(*trees):
-        raise InputError(
-            "sampled_shapley chooses coalitions by the values of earlier ones, so it cannot run "
-            "under jit, vmap or scan; use complementary_shapley there"
-        )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Strata:
-    """For each size s from 1 to n/2, the pairs of a coalition of that size and its complement."""
-
-    count: int
-
-    @property
-    def sizes(self) -> np.ndarray:
-        return np.arange(1, self.count // 2 + 1)
-
-    @property
-    def halved(self) -> np.ndarray:
-        """True where both sides are of one size, so that there are half as many pairs."""
-        return 2 * self.sizes == self.count
-
-    @property
-    def totals(self) -> np.ndarray:
-        """How many pairs there are, up to a number that no sample comes near."""
-        coalitions = [min(math.comb(self.count, size), 2**62) for size in self.sizes]
-        return np.array(coalitions) // (1 + self.halved)
-
-    @property
-    def shares(self) -> np.ndarray:
-        """The weight of a stratum's slopes in the Shapley value."""
-        return np.where(self.halved, 0.5, 1) / (self.count - 1)
-
-    @property
-    def spreads(self) -> np.ndarray:
-        """The variance of membership, by which a covariance is divided to give a slope."""
-        return self.sizes * (self.count - self.sizes) / (self.count * (self.count - 1))
-
-    @property
-    def hats(self) -> np.ndarray:
-        """The weights that interpolate between knots, float[strata, knots]. They are even in √s."""
-        roots = np.sqrt(self.sizes)
-        knots = np.linspace(1, roots[-1], _KNOTS)
-        return np.column_stack([np.interp(roots, knots, row) for row in np.eye(_KNOTS)])
-
-
-def _estimate(
-    value: Callable[[np.ndarray], np.ndarray], count: int, pairs: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The values and their standard errors, from v(∅), v(N) and so many pairs."""
-    strata = _Strata(count)
-    streams = [_distinct(count, size, rng) for size in strata.sizes]
-    # Everybody and nobody are the first pair, and belong to no stratum.
-    masks, gaps = np.ones((1, count), bool), np.zeros(0)
-    drawn, noise = np.zeros(len(streams), int), np.ones(len(streams))
-    values = stderr = unknown = np.full(count, np.nan)
-    for total in sorted({max(int(_PILOT * pairs), _FEWEST_PAIRS * len(streams)), pairs}):
-        wanted = _allocate(strata, noise, drawn, total)
-        new = itertools.chain(*map(itertools.islice, streams, wanted - drawn))
-        masks, drawn = np.vstack([masks, *new]), wanted
-        fresh = masks[len(gaps) :]
-        sides = value(np.concatenate([fresh, ~fresh])).reshape(2, -1)
-        if not np.isfinite(sides).all():
-            return unknown, unknown
-        gaps = np.append(gaps, sides[0] - sides[1])
-        values, stderr, noise = _regress(strata, masks[1:], gaps[1:])
-    return gaps[0] / count + values, stderr
-
-
-def _distinct(count: int, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """One side of each pair of a stratum, in uniform order. Ask for no more than there are."""
-    seen = set()
-    while True:
-        for mask in rng.permuted(np.tile(np.arange(count) < size, (32, 1)), axis=1):
-            side = (mask == mask[0]).tobytes()  # The same for a coalition and its complement.
-            if side not in seen:
-                seen.add(side)
-                yield mask
-
-
-def _allocate(strata: _Strata, noise: np.ndarray, drawn: np.ndarray, total: int) -> np.ndarray:
-    """Add to the pairs `drawn` up to `total`, each where it takes most variance off the values."""
-    stakes, totals = noise * strata.shares**2 / strata.spreads, strata.totals
-    counts = np.maximum(drawn, _FEWEST_PAIRS)
-
-    def entry(stratum: int) -> tuple[float, int]:
-        has = counts[stratum]
-        return -stakes[stratum] / (has * (has - 1)) if has < totals[stratum] else np.inf, stratum
-
-    queue = sorted(map(entry, range(len(counts))))
-    for _ in range(total - counts.sum()):
-        counts[best := queue[0][1]] += 1
-        heapq.heapreplace(queue, entry(best))
-    return counts
-
-
-def _regress(
-    strata: _Strata, masks: np.ndarray, gaps: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values less their mean, their standard errors, and each stratum's relative noise."""
-    sample = _Sample(strata, masks.sum(1) - 1, masks)
-    gaps = sample.centred(gaps, 0)
-    scale = np.abs(gaps).max()
-    if scale == 0:
-        return np.zeros(strata.count), np.zeros(strata.count), np.ones(len(strata.sizes))
-    fit, labels = _fit(sample, gaps / scale), sample.labels
-
-    # The plain stratified estimate is `weights.T @ gaps`. On a game that is additive at each size
-    # it errs only because the sample is uneven, and the fit's slopes tell by how much.
-    finite = np.where(strata.halved, 1, 1 - 1 / strata.totals)
-    by_stratum = strata.shares * finite / (strata.spreads * sample.freedom)
-    weights = sample.members * by_stratum[labels, None]
-    even = np.multiply.outer(strata.shares @ strata.hats, np.eye(strata.count) - 1 / strata.count)
-    uneven = even - np.array([sample.members.T * hat @ weights for hat in sample.hats.T])
-    corrections = np.tensordot(fit.posterior, uneven)
-    for hat, correction in zip(sample.hats.T, corrections, strict=True):
-        weights += (hat * fit.precisions)[:, None] * (sample.members @ correction)
-
-    # A player's own residuals may be too few to show the noise, and its strata's may be too calm.
-    reach = weights.T**2 * (1 - sample.drawn / strata.totals)[labels]
-    sampling = np.maximum(reach @ fit.squares, reach @ fit.noise[labels])
-    shrinkage = np.einsum("kj,kai,jai->i", np.linalg.inv(fit.prior), corrections, corrections)
-    return weights.T @ gaps, scale * np.sqrt(sampling + shrinkage), fit.noise
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Sample:
-    """The pairs that were drawn. A pair's slopes are the knots' slopes, mixed by its `hats`.
+class Regression(NamedTuple):
+    """v on membership, with slopes at a few sizes, the knots. A coalition's are a mix of those.
 
     Attributes:
-        labels: Each pair's stratum.
-        masks: Its smaller side, bool[pairs, n].
+        members: Each coalition's membership less the mean at its size, float[c, n].
+        hats: Each coalition's weight on each knot, float[c, knots].
     """
 
-    strata: _Strata
-    labels: np.ndarray
-    masks: np.ndarray
+    members: Any
+    hats: Any
 
-    @functools.cached_property
-    def drawn(self) -> np.ndarray:
-        return np.bincount(self.labels)
+    def predict(self, slopes: Any) -> Any:
+        """Each coalition's fitted value under these slopes, float[n, knots]."""
+        # With the slopes transposed here, JAX 0.10.2 miscompiles `shapley` on a CPU.
+        return (self.members @ slopes * self.hats).sum(1)
 
-    @functools.cached_property
-    def freedom(self) -> np.ndarray:
-        """Each stratum's number of pairs, less one if its mean is estimated."""
-        return self.drawn - 1 + self.strata.halved
+    def moments(self, values: Any) -> Any:
+        """The transpose of `predict`."""
+        return (values * self.hats.T @ self.members).T
 
-    @functools.cached_property
-    def members(self) -> np.ndarray:
-        return self.centred(self.masks, 0.5)
-
-    @functools.cached_property
-    def hats(self) -> np.ndarray:
-        return self.strata.hats[self.labels]
-
-    def centred(self, rows: np.ndarray, middle: float) -> np.ndarray:
-        """Each row less its stratum's mean, which by symmetry is `middle` at size n/2."""
-        rows = rows.astype(float)
-        for stratum, halved in enumerate(self.strata.halved):
-            chosen = self.labels == stratum
-            rows[chosen] -= middle if halved else rows[chosen].mean(0)
-        return rows
-
-    def posterior(self, precisions: np.ndarray, prior: np.ndarray) -> np.ndarray:
-        """The covariance of the knots' slopes given the sample, float[knots, n, knots, n]."""
-        count = self.strata.count
-        matrix = np.kron(np.linalg.inv(prior), np.eye(count))
-        blocks = matrix.reshape(_KNOTS, count, _KNOTS, count)
+    def gram(self, precisions: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """The normal equations' block for each two knots that have a coalition in common."""
         for k, j, rows, overlap in self._overlaps():
             members = self.members[rows]
-            blocks[k, :, j] += members.T * (overlap * precisions[rows]) @ members
-        return np.linalg.inv(matrix).reshape(blocks.shape)
+            yield k, j, members.T * (overlap * precisions[rows]) @ members
 
-    def variances(self, posterior: np.ndarray) -> np.ndarray:
-        """The variance of each pair's fitted gap."""
-        variances = np.zeros(len(self.labels))
+    def variances(self, covariance: np.ndarray) -> np.ndarray:
+        """Those of `predict`, given the slopes' covariance, float[knots, n, knots, n]."""
+        variances = np.zeros(len(self.members))
         for k, j, rows, overlap in self._overlaps():
             members = self.members[rows]
-            variances[rows] += overlap * (members @ posterior[k, :, j] * members).sum(1)
+            variances[rows] += overlap * (members @ covariance[k, :, j] * members).sum(1)
         return variances
 
+    def weights(self, precisions: np.ndarray, maps: np.ndarray) -> np.ndarray:
+        """The matrix, float[n, c], that takes v to Σ_k `moments(precisions · v).T[k] @ maps[k]`."""
+        weights = np.zeros(self.members.shape)
+        for hat, matrix in zip(self.hats.T, maps, strict=True):
+            rows = hat > 0
+            weights[rows] += (hat * precisions)[rows, None] * (self.members[rows] @ matrix)
+        return weights.T
+
     def _overlaps(self) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
-        """For each two knots, the pairs that lean on both, and the products of their hats."""
-        for k, j in itertools.product(range(_KNOTS), repeat=2):
+        for k, j in itertools.product(range(self.hats.shape[1]), repeat=2):
             overlap = self.hats[:, k] * self.hats[:, j]
-            yield k, j, overlap > 0, overlap[overlap > 0]
+            if (rows := overlap > 0).any():
+                yield k, j, rows, overlap[rows]
 
 
-class _Fit(NamedTuple):
-    """A ridge regression of the gaps on membership.
+def hats(places: Any, knots: int) -> Any:
+    """The weights, float[c, knots], that interpolate between even knots from 0 to 1."""
+    return (1 - abs((knots - 1) * places[:, None] - np.arange(knots))).clip(0)
+
+
+def centred(rows: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Each row less the mean of its stratum."""
+    rows = rows.astype(float)
+    for stratum in np.unique(strata):
+        rows[strata == stratum] -= rows[strata == stratum].mean(0)
+    return rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Design:
+    """A sample from which the players' values are `weights @ (v(masks) − v(∅))`.
 
     Attributes:
-        prior: The covariance of one player's slopes at the knots, before the sample.
-        precisions: Each pair's weight.
-        posterior: The covariance of all slopes, given those two.
-        squares: Each pair's squared residual, scaled up by what the fit took from it.
-        noise: The variance of each stratum's residuals.
+        masks: Distinct coalitions by rising size, bool[c, n], from each alone to everybody.
+        weights: float[n, c].
+        fractions: For each coalition, the share of those of its size that `masks` holds.
+        regression: Its knots are bands of sizes, which have no coalition in common.
+        precisions: Each coalition's weight in it.
+        inverses: Those of each band's normal equations.
     """
 
-    prior: np.ndarray
+    masks: np.ndarray
+    weights: np.ndarray
+    fractions: np.ndarray
+    regression: Regression
     precisions: np.ndarray
-    posterior: np.ndarray
-    squares: np.ndarray
-    noise: np.ndarray
+    inverses: np.ndarray
+
+    def sampling_covariance(self, values: np.ndarray) -> np.ndarray:
+        """The covariance that comes from having sampled the coalitions."""
+        sizes, bands = self.masks.sum(1), self.regression.hats
+        moments = self.regression.moments(self.precisions * values)
+        slopes = np.einsum("kij,jk->ik", self.inverses, moments)
+        residuals = centred(values, sizes) - self.regression.predict(slopes)
+        # A band's fit takes n − 1 degrees of freedom, and one for the mean at each of its sizes.
+        taken = len(self.weights) - 1 + bands[np.unique(sizes, return_index=True)[1]].sum(0)
+        inflation = bands @ (bands.sum(0) / np.maximum(bands.sum(0) - taken, 1))
+        return self.weights * (inflation * residuals**2 * (1 - self.fractions)) @ self.weights.T
 
 
-def _fit(sample: _Sample, gaps: np.ndarray) -> _Fit:
-    """Fit the slopes, and in turn the noise and the prior, by expectation-maximisation."""
-    strata, labels = sample.strata, sample.labels
+def design(count: int, most: int, rng: np.random.Generator, coefficients: Any = None) -> Design:
+    """About `most` coalitions of `count` players, or all of them if there are no more.
 
-    def once(prior: np.ndarray, noise: np.ndarray) -> tuple[_Fit, np.ndarray]:
-        precisions = 1 / noise[labels]
-        posterior = sample.posterior(precisions, prior)
-        slopes = np.tensordot(posterior, sample.hats.T * (precisions * gaps) @ sample.members)
-        squares = (gaps - (sample.members @ slopes.T * sample.hats).sum(1)) ** 2
-        leverages = precisions * sample.variances(posterior)
-        left = np.maximum((sample.freedom / sample.drawn)[labels] - leverages, 1e-3)
-        noise = _smoothed(np.bincount(labels, squares), np.bincount(labels, left))
-        learnt = (slopes @ slopes.T + np.einsum("kiji->kj", posterior)) / strata.count
-        return _Fit(prior, precisions, posterior, squares / left, noise), learnt
+    A semivalue's `coefficients` weigh a player's mean marginal contribution to coalitions of 0 to
+    n − 1 others. By default they are the Shapley value's 1/n.
+    """
+    # A band is an octave of sizes, counted from the nearer end: small coalitions vary most.
+    octaves = {s: (2 * s > count, min(s, count - s).bit_length()) for s in range(1, count)}
+    bands = [[*sizes] for _, sizes in itertools.groupby(octaves, octaves.get)]
+    groups, left = {count: np.ones((1, count), bool)}, most - 1
+    # The sizes with few coalitions go first, and what they cannot use is left for the others.
+    parts = {size: 1 / len(band) for band in bands for size in band}
+    for size in sorted(parts, key=lambda size: math.comb(count, size) / parts[size]):
+        wanted = round(left * parts[size] / sum(parts.values()))
+        groups[size] = _of_size(count, size, most if 2**count <= most + 1 else wanted, rng)
+        left -= len(groups[size])
+        del parts[size]
+    masks = np.concatenate([groups[size] for size in sorted(groups)])
+    sizes = masks.sum(1)
+    drawn = np.bincount(sizes)[sizes]
 
-    # The first guess is that the slopes explain half of the gaps' variance.
-    noise = _smoothed(np.bincount(labels, gaps**2), sample.freedom)
-    explained = noise / (2 * strata.count * strata.spreads)
-    near = strata.hats + 1e-9  # With few players, a knot may have no stratum beside it.
-    scales = np.sqrt(explained @ near / near.sum(0))
-    fit, prior = once(np.outer(scales, scales) * (_ALIKE + (1 - _ALIKE) * np.eye(_KNOTS)), noise)
-    for _ in range(_PASSES - 1):
-        fit, prior = once(prior, fit.noise)
-    return fit
+    # A value is a sum over the sizes of the mean of v and of its slopes, with these weights.
+    p = np.append(np.full(count, 1 / count) if coefficients is None else coefficients, 0)
+    of_means = (p[sizes - 1] - p[sizes]) / drawn
+    of_slopes = (p[sizes - 1] * (count - sizes) + p[sizes] * sizes) / max(count - 1, 1) / drawn
+    inside = np.array([np.isin(sizes, band) for band in bands], float).reshape(-1, len(masks))
+    regression = Regression(centred(masks, sizes), inside.T)
+    precisions = of_slopes / np.maximum(sizes * (count - sizes), 1)
+    blocks = np.reshape([block for *_, block in regression.gram(precisions)], (-1, count, count))
+    inverses = np.linalg.pinv(blocks, 1e-10, hermitian=True)
+    # The second term takes off the means what is due to some players being drawn more often.
+    maps = (inside @ of_slopes)[:, None, None] * inverses
+    maps -= inverses @ (inside * of_means @ masks)[..., None]
+    weights = np.ascontiguousarray(of_means + regression.weights(precisions, maps))
+    totals = np.array([float(math.comb(count, size)) for size in range(count + 1)])
+    return Design(masks, weights, drawn / totals[sizes], regression, precisions, inverses)
 
 
-def _smoothed(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-    """Each stratum's variance, as if it had four more pairs from strata of about its size."""
-    sizes = np.arange(1, len(squares) + 1)
-    nearness = (np.minimum.outer(sizes, sizes) / np.maximum.outer(sizes, sizes)) ** 8
-    variances = (squares + 4 * (nearness @ squares) / (nearness @ freedom)) / (freedom + 4)
-    return variances + _FLOOR * variances.mean() + 1e-10
+def _of_size(count: int, size: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
+    """About `wanted` distinct coalitions of one size, with all players about equally often."""
+    few = min(size, count - size)
+    if math.comb(count, few) <= 2 * wanted and math.comb(count, few) <= 2**16:
+        members = np.array([*itertools.combinations(range(count), few)])
+        members = rng.permutation(members)[:wanted] if len(members) > wanted else members
+    else:  # Each order of the players is cut into as many coalitions as it holds.
+        each = count // few
+        orders = rng.permuted(np.tile(np.arange(count), (-(-wanted // each), 1)), axis=1)
+        members = np.unique(np.sort(orders[:, : each * few].reshape(-1, few)[:wanted]), axis=0)
+    masks = np.zeros((len(members), count), bool)
+    np.put_along_axis(masks, members, True, axis=1)
+    return masks if few == size else ~masks
+
+
+def sample_size(players: Any, sweeps: Any, xp: Any = jnp) -> Any:
+    """The most coalitions in a `sample`. `xp` is NumPy or JAX's."""
+    return xp.maximum(sweeps * xp.minimum(players, _LONGEST_SWEEP), _FEWEST + 4) * players
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def sample(
+    key: Array, active: Bool[Array, " n"], room: int, sweeps: Any
+) -> tuple[Bool[Array, "room n"], Bool[Array, " room"]]:
+    """Coalitions in order of size, from nobody to everybody, and which rows are in use.
+
+    A draw depends on the players' ranks among the active ones, as in `estimates.py`.
+    """
+    players, ranks = active.sum(), jnp.cumsum(active) - 1
+    ends = jnp.cumsum(_allotted(active, sample_size(players, sweeps)))
+    sizes = jnp.searchsorted(ends, jnp.arange(room), side="right", method="compare_all")
+    turns = jnp.arange(room) - jnp.append(0, ends)[sizes]
+    label_key, key = jax.random.split(key)
+
+    def join(wanted: Array, player: tuple[Array, Array]) -> tuple[Array, Array]:
+        present, rank = player  # Selection sampling: each takes a free place with its fair chance.
+        tickets = jax.random.uniform(jax.random.fold_in(key, rank), (room,))
+        joins = present & (tickets * (players - rank) < wanted)
+        return wanted - joins, joins
+
+    masks = jax.lax.scan(join, sizes, (active, ranks))[1].T
+    # Lone players, pairs and those left out are taken in turn, so that none comes twice.
+    tickets = jax.vmap(lambda rank: jax.random.uniform(jax.random.fold_in(label_key, rank)))(ranks)
+    labels = ((tickets < tickets[:, None]) & active).sum(1)
+    laps, first = jnp.divmod(turns, jnp.maximum(players, 1))
+    one = labels == first[:, None]
+    two = one | (labels == ((first + laps + 1) % jnp.maximum(players, 1))[:, None])
+    cases = [sizes[:, None] == special for special in (1, players - 1, 2)]
+    return jnp.select(cases, [one, ~one, two], masks) & active, sizes <= players
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def shapley(
+    table: Float[Array, " room"], masks: Array, used: Array, active: Bool[Array, " n"]
+) -> tuple[Array, Array]:
+    """The values and their standard errors, given v of each coalition of `sample`."""
+    count, players = len(active), jnp.maximum(active.sum(), 1)
+    sizes = jnp.where(used, masks.sum(1), count + 1)
+    by_size = functools.partial(jax.ops.segment_sum, segment_ids=sizes, num_segments=count + 2)
+    drawn, inner = by_size(used * 1.0)[sizes], used & (sizes > 0) & (sizes < players)
+
+    def within(rows: Array) -> Array:
+        rows = jnp.where(inner, rows, 0)
+        return rows - trees.ratio(by_size(rows)[sizes], drawn)
+
+    members = jnp.where(inner[:, None] & active, masks - (sizes / players)[:, None], 0)
+    spreads = trees.ratio(inner * sizes * (players - sizes), players * (players - 1.0))
+    # The share of its size's coalitions that the sample leaves out. The rest are drawn with return.
+    pairs = players * (players - 1) // 2
+    unseen = jnp.where(sizes == 2, trees.ratio(pairs - drawn, pairs), 1)
+    unseen = jnp.where(inner & (sizes > 1) & (sizes < players - 1), unseen, 0)
+    # A coalition's weight in the slopes, and the weight that leaves the values the least variance.
+    influence = trees.ratio(1.0, spreads * (drawn - (unseen > 0)) * (players - 1))
+    precisions = unseen * spreads * influence**2
+
+    # The knots are even in log s. A member of s has about 1/s of the say, and of the slope.
+    positive = jnp.maximum(sizes, 1)
+    places = trees.ratio(jnp.log(positive / 2), jnp.log(players / 2))
+    basis = hats(places, _KNOTS) * (inner / positive)[:, None]
+    basis = trees.ratio(basis, jnp.sqrt(precisions * spreads @ basis**2))
+    regression = Regression(members, basis)
+
+    def normal(slopes: Float[Array, "n knots"]) -> Array:
+        return regression.moments(precisions * within(regression.predict(slopes)))
+
+    # An additive fit takes most of the noise out, and the sample says what that fit misses.
+    gaps = within(table - table[0])
+    scale = abs(gaps).max()
+    gaps = trees.ratio(gaps, scale)
+    moments = regression.moments(precisions * gaps)
+    slopes = jax.scipy.sparse.linalg.cg(normal, moments, tol=1e-4, maxiter=_ITERATIONS)[0]
+    residuals = influence * (gaps - within(regression.predict(slopes)))
+    means = trees.ratio(1.0 * inner, drawn * (players - 1)) @ basis
+    values = slopes @ means + residuals @ members
+    values -= jnp.where(active, values, 0).sum() / players
+    # The fit has used up some of the sample's freedom, which also makes the residuals look small.
+    left = jnp.maximum(1 - _KNOTS * players / used.sum(), 0.25)
+    variances = unseen * residuals**2 @ members**2 / left**2
+    gain = table[used.sum() - 1] - table[0]
+    return gain / players + scale * values, scale * jnp.sqrt(variances)
+
+
+def _allotted(active: Bool[Array, " n"], count: Any) -> Int[Array, " n+1"]:
+    """How many coalitions each size gets. Small ones vary most, so size s gets a share of 1/s."""
+    sizes, players = jnp.arange(len(active) + 1), active.sum()
+    fixed = jnp.where((sizes == 1) | (sizes == players - 1), players, sizes <= players)
+    fixed = jnp.where((sizes == 0) | (sizes == players), 1, fixed)
+    drawn = (sizes > 1) & (sizes < players - 1)
+    spare = jnp.maximum(count - 2 * players - 2 - _FEWEST * drawn.sum(), 0)
+    shares = trees.shares(1 / jnp.maximum(sizes, 1), drawn)
+    pairs = jnp.minimum(
+        _FEWEST + (spare * shares[2 % len(sizes)]).astype(int), players * (players - 1) // 2
+    )
+    shares = trees.shares(shares, sizes > 2)
+    others = _FEWEST + (jnp.maximum(spare - pairs, 0) * shares).astype(int)
+    return jnp.where(drawn, jnp.where(sizes == 2, pairs, others), fixed)

@@ -24,30 +24,16 @@ from fedjax_value.core.round import Estimate
 from fedjax_value.games.base import BaseGame
 from fedjax_value.training.methods import Option, declare
 
-_PERMUTATIONS = Option("permutations", int, 100, "how many to draw.", check_count)
-# Up to so many players every coalition is evaluated, unless `samples` is given.
+# Up to so many players a semivalue takes every coalition, unless `samples` is given.
 _MOST_ENUMERATED, _SAMPLES = 16, 200
 
 _ABOUT = "A value is what the client's update adds to the validation metric, averaged over {}."
-_DRAWS = Option(
-    "coalitions",
-    int | None,
-    None,
-    "how many to draw. The default is to take all up to 16 users, and 200 above.",
-    check_count,
-    "samples",
-)
-_ALPHA = Option(
-    "beta_shapley_alpha",
-    float,
-    16,
-    "a larger one favours small coalitions.",
-    check_positive,
-    "alpha",
-)
-_BETA = Option(
-    "beta_shapley_beta", float, 1, "a larger one favours large coalitions.", check_positive, "beta"
-)
+_PERMUTATIONS = Option("permutations", int, 100, "how many to draw.", check_count)
+_HOW_MANY = "how many to draw. The default is to take all up to 16 users, and 200 above."
+_DRAWS = Option("coalitions", int | None, None, _HOW_MANY, check_count, "samples")
+_FAVOURS = "a larger one favours {} coalitions."
+_ALPHA = Option("beta_shapley_alpha", float, 16, _FAVOURS.format("small"), check_positive, "alpha")
+_BETA = Option("beta_shapley_beta", float, 1, _FAVOURS.format("large"), check_positive, "beta")
 
 
 @declare("permutation", options=(_PERMUTATIONS,))
@@ -58,7 +44,7 @@ def permutation_shapley(game: BaseGame, key: Array, *, permutations: int = 100) 
     permutation, and 2 more; a coalition that recurs is evaluated once.
     """
     places = estimates.arrivals(key, game.active, check_count("permutations", permutations))
-    table, evaluations = evaluate_distinct(game, prefixes(places, game.active))
+    table, evaluations = _evaluate_distinct(game, prefixes(places, game.active))
     values, stderr = estimates.plain_mean(marginals(table, places))
     return finish(game, values, evaluations, stderr=stderr, info={"permutations": permutations})
 
@@ -83,7 +69,7 @@ def complementary_shapley(game: BaseGame, key: Array, *, sweeps: int = 50) -> Es
     and its negative for the others at size n − |S|. A value is the mean over the sizes.
     """
     masks = _complementary_pairs(key, game.active, check_count("sweeps", sweeps))
-    table, evaluations = evaluate_distinct(game, masks)
+    table, evaluations = _evaluate_distinct(game, masks)
     values, stderr = _mean_over_sizes(table, masks, game.active)
     return finish(game, values, evaluations, stderr=stderr, info={"sweeps": sweeps})
 
@@ -101,7 +87,7 @@ def random_values(game: BaseGame, key: Array) -> Estimate:
     return finish(game, jax.vmap(jax.random.uniform)(keys), 0)
 
 
-def evaluate_distinct(game: BaseGame, masks: Bool[Array, "*c n"]) -> tuple[Array, Array]:
+def _evaluate_distinct(game: BaseGame, masks: Bool[Array, "*c n"]) -> tuple[Array, Array]:
     """v of each coalition in `masks`, less a constant; and how many different ones there are."""
     rows = masks.reshape(-1, masks.shape[-1])
     first = estimates.first_occurrences(rows)
@@ -238,7 +224,7 @@ def _semivalue(
     samples = _SAMPLES if samples is None else check_count("samples", samples)
     chance_key, toss_key = jax.random.split(jax.random.key(0) if key is None else key)
     masks = _with_flips(toss_key, chances(chance_key, samples), active)
-    table, evaluations = evaluate_distinct(game, masks)
+    table, evaluations = _evaluate_distinct(game, masks)
     values, stderr = estimates.plain_mean(_gains(table, masks))
     return finish(game, values, evaluations, stderr=stderr)
 

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from fedjax_value.clients import estimates
 from fedjax_value.clients.estimates import finish
 from fedjax_value.clients.exact import all_coalitions, check_exact, from_table
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, check_count, check_range, is_concrete
 from fedjax_value.core.round import Estimate
 from fedjax_value.games.base import BaseGame, Cache
@@ -190,13 +191,22 @@ def _walk(
     return gains
 
 
-def _summary(gains: np.ndarray, strata: int) -> tuple[np.ndarray, np.ndarray]:
+def _summary(gains: np.ndarray, strata: int) -> tuple[np.ndarray, Array]:
     """The mean of sweeps that draw once from each stratum, and its standard error."""
     if len(gains) == strata:  # One sweep has no spread within a stratum: take that between them.
         strata = 1
     sweeps = gains.reshape(-1, strata, gains.shape[1])
     parts = sweeps.var(0) / max(len(sweeps) - 1, 1)
-    return gains.mean(0), np.asarray(estimates.stratified_error(parts, strata, len(sweeps)))
+    return gains.mean(0), _stratified_error(parts, strata, len(sweeps))
+
+
+@jax.jit
+def _stratified_error(parts: Float[Array, "strata n"], strata: Any, sweeps: Any) -> Array:
+    """The standard error of a mean over strata, given the variance of each stratum's mean."""
+    # Satterthwaite's degrees of freedom: few, if a few strata hold most of the variance.
+    concentration = (trees.shares(parts.T) ** 2).sum(1)
+    freedom = (sweeps - 1) / jnp.maximum(concentration, 1 / strata)
+    return estimates.widened(parts.sum(0) / strata**2, freedom)
 
 
 def _settled(means: np.ndarray, convergence: float) -> bool:

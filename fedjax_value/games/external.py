@@ -1,19 +1,60 @@
 """Games of rounds that were trained elsewhere, for a model of any kind."""
 
+import functools
 import math
 from typing import Any
 
+from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError
 from fedjax_value.core.execution import AUTO, Execution
-from fedjax_value.core.model import Model, forward
+from fedjax_value.core.metrics import Loss, Metric, accuracy, check_outputs
+from fedjax_value.core.model import Apply, Model, forward, probe_activation
 from fedjax_value.core.round import Round
 from fedjax_value.core.trees import PyTree
-from fedjax_value.games.mixture import MixtureGame
-from fedjax_value.games.round import RoundGame, host_game
+from fedjax_value.games.mixture import HostGame, MixtureGame, OutputGame, checked_sizes
+from fedjax_value.games.round import RoundGame, as_step, checked_round, scaled_gram, widened
 from fedjax_value.models import lora
 from fedjax_value.models.flax import model_and_params
-from fedjax_value.models.host import copied, is_a
+from fedjax_value.models.host import copied, is_a, model_at, stacked, writable
 from fedjax_value.models.saved import named_model, renamed
+
+
+def host_game(
+    apply: Model | Apply,
+    params: PyTree,
+    updates: PyTree,
+    sizes: Any,
+    validation: tuple[Any, Any],
+    *,
+    metric: Metric = accuracy,
+    server_step: Any = None,
+    execution: Execution = AUTO,
+) -> OutputGame:
+    """A round's game for a model in any framework, as an `OutputGame` with `host=True`.
+
+    The arguments are `RoundGame`'s, but `apply(params, x)` is given NumPy parameters, one model at
+    a time, and `x` as it was passed. It returns something that NumPy can read. Leaves with the
+    names of BatchNorm's statistics, such as `running_mean`, are mixed but make no Gram matrix.
+    """
+    sizes, (x, y) = checked_sizes(sizes), validation
+    model, params = named_model(apply, params), writable(params)
+    updates, sizes, active = checked_round(model, params, updates, sizes, execution)
+
+    def run(mixed: PyTree) -> PyTree:
+        return trees.to_numpy(model.apply(copied(mixed), x))
+
+    params, step = widened(params, updates, run), as_step(server_step)
+    outputs = stacked(lambda weights: run(model_at(params, updates, step, weights)))
+    gram = scaled_gram(model.trainable_part(params, updates))
+    options: Any = {"gram": gram, "metric": metric, "host": True, "execution": execution}
+
+    def checker(score: Metric | Loss) -> None:
+        first = run(params)
+        probe = functools.partial(probe_activation, lambda p: first if p is params else run(p))
+        check_outputs(score, first, x, trees.as_targets(y), functools.partial(probe, params))
+
+    (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)
+    return game
 
 
 class ExternalModel:
@@ -63,8 +104,7 @@ class ExternalModel:
     def _scales_of(self, given: Any, whose: object) -> dict[str, float]:
         """Its adapters' scales, by the model's names. By default they are the global model's."""
         scales = lora.scales_of(given)
-        own = renamed(whose, scales, self._used) if scales and self._used else {}
-        return self._scales | own
+        return self._scales | (renamed(whose, scales, self._used) if scales and self._used else {})
 
     def predict(self, x: PyTree) -> Any:
         """The global model's outputs."""

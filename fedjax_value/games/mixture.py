@@ -12,22 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from fedjax_value.core import labels, model, trees
+from fedjax_value.core import labels, metrics, model, trees
 from fedjax_value.core.batching import batched_map
 from fedjax_value.core.checks import InputError, check_range, is_concrete
 from fedjax_value.core.execution import AUTO, Execution
 from fedjax_value.core.labels import check_resolution, layout, logits_of
-from fedjax_value.core.metrics import (
-    BUILT_IN,
-    REDUCED,
-    REGRESSION,
-    Loss,
-    Metric,
-    accuracy,
-    check_order,
-    check_outputs,
-    scored,
-)
+from fedjax_value.core.metrics import BUILT_IN, REDUCED, REGRESSION, Loss, Metric, accuracy, scored
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import (
@@ -41,7 +31,7 @@ from fedjax_value.games.base import (
     wanted_rows,
 )
 
-# How many mixtures an `OutputGame` asks its function for at a time, unless told.
+# How many mixtures an `OutputGame` asks its function for at a time, by default.
 _OUTPUT_CHUNK = 64
 # A model's outputs are reduced as they are made, if they would be more numbers than this.
 _MOST_OUTPUTS = 2**24
@@ -86,9 +76,7 @@ class MixtureGame(BaseGame):
         leaves = [leaf for leaf in jax.tree.leaves(x) if isinstance(leaf, np.ndarray | jax.Array)]
         if not is_concrete(self, leaves):
             return
-        holes = (
-            np.argwhere(np.isnan(np.asarray(leaf)))[:1, :1] for leaf in leaves if _has_nan(leaf)
-        )
+        holes = (np.argwhere(np.isnan(np.asarray(a)))[:1, :1] for a in filter(_has_nan, leaves))
         if (first := next(holes, None)) is not None and np.isnan(self.ends()[0]):
             raise InputError(
                 f"row {first.item()} of the validation set holds NaN, and so do the model's "
@@ -112,10 +100,10 @@ class MixtureGame(BaseGame):
         """Whether even one model's outputs are better reduced."""
         return self.reducible and math.prod(logits_of(self.output_shapes).shape) > _MOST_OUTPUTS
 
-    def reduced(self, rivals: int) -> "MixtureGame":
+    def reduced(self, top_k: int) -> "MixtureGame":
         """If `reducible`: the same values, with `labels.logit_gaps` for outputs.
 
-        The rivals are those of the full coalition's model.
+        The top classes are those of the full coalition's model.
         """
         raise NotImplementedError
 
@@ -161,7 +149,7 @@ class OutputGame(MixtureGame):
         if trees.length(self.y_val) == 0:
             raise InputError("the validation set has no rows")
         check_resolution(given)
-        check_order(self.metric)
+        metrics.check_order(self.metric)
         if self.gram is not None:
             assign(self, gram=trees.widen(jnp.asarray(_within_float32(self.gram))))
             if self.gram.shape != 2 * self.sizes.shape:
@@ -211,7 +199,7 @@ class OutputGame(MixtureGame):
             )
 
         one = jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
-        check_outputs(score, one, None, self.y_val, probe)
+        metrics.check_outputs(score, one, None, self.y_val, probe)
 
     def _run(self, weights: Array, needed: Array | None, keep: bool) -> Any:
         size = self.execution.chunk or _OUTPUT_CHUNK

@@ -1,40 +1,39 @@
-"""The game of one federated round."""
+"""The game of one federated round, and the checks of a round's updates against its model."""
 
 import contextvars
 import copy
 import dataclasses
 import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from fedjax_value.core import labels, metrics, trees
-from fedjax_value.core.checks import InputError, is_concrete
+from fedjax_value.core.checks import InputError, ValuationWarning, is_concrete
 from fedjax_value.core.execution import AUTO, Execution, check_compiler
 from fedjax_value.core.metrics import Loss, Metric, accuracy, check_labels, cross_entropy
-from fedjax_value.core.model import Apply, Model, as_model, probe_activation
+from fedjax_value.core.model import Apply, Model, as_model
 from fedjax_value.core.objective import Objective, as_validation
 from fedjax_value.core.records import STATIC, assign, pytree
+from fedjax_value.core.round import included, without_zeros
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.base import Extremes, split_extremes
-from fedjax_value.games.mixture import (
-    HostGame,
-    MixtureGame,
-    OutputGame,
-    checked_sizes,
-    mixture_weights,
-)
-from fedjax_value.games.stacks import checked_round, widened
-from fedjax_value.models import evaluator, host
+from fedjax_value.games.mixture import MixtureGame, checked_sizes, mixture_weights
+from fedjax_value.models import evaluator
 from fedjax_value.models.evaluator import Evaluator
-from fedjax_value.models.saved import named_model
 
 SERVER_STEPS = contextvars.ContextVar("server_steps", default=False)
-"""True while a round is being valued whose server has an optimiser."""
+"""True while a round is being valued whose server has an optimiser.
+
+A game that a user builds from the round's arrays has no other way to know.
+"""
 
 
 @pytree
@@ -80,16 +79,8 @@ class RoundGame(MixtureGame):
         x = validation[0]
         params = widened(params, updates, lambda p: metrics.output_shapes(self.model, p, x))
         check_labels(self.metric, self.model, params, *validation)
-        assign(
-            self,
-            apply=self.model,
-            params=params,
-            updates=updates,
-            sizes=sizes,
-            validation=validation,
-            server_step=as_step(self.server_step),
-            _active=active,
-        )
+        assign(self, apply=self.model, params=params, updates=updates, sizes=sizes, _active=active)
+        assign(self, validation=validation, server_step=as_step(self.server_step))
         self.check_inputs(x)
 
     @property
@@ -129,10 +120,12 @@ class RoundGame(MixtureGame):
 
     def evaluate(self, masks: Array, needed: Array | None = None) -> Float[Array, " c"]:
         weigh = Partial(mixture_weights, self.sizes, self.active)
-        return self._scorer().mixtures(weigh, masks, needed, keep=False)
+        return self._evaluator(lean=True).mixtures(weigh, masks, needed, keep=False)
 
     def extremes(self, *, solo: bool = True, rest: bool = True) -> Extremes:
-        results = self._scorer().extremes(self.weights(self.active), solo, rest, keep=False)
+        results = self._evaluator(lean=True).extremes(
+            self.weights(self.active), solo, rest, keep=False
+        )
         return split_extremes(results, solo, rest)
 
     def observe_extremes(self, *, rest: bool = True) -> Extremes:
@@ -154,15 +147,15 @@ class RoundGame(MixtureGame):
     def output_shapes(self) -> Any:
         return metrics.output_shapes(self.model, self.params, self.validation[0])
 
-    def reduced(self, rivals: int) -> "RoundGame":
+    def reduced(self, top_k: int) -> "RoundGame":
         (x, y), apply = self.validation, self.model.apply
         shapes = self.output_shapes
         top = jnp.zeros((*labels.layout(shapes, y).shape, 0), jnp.int32)
-        if rivals:
-            search = self._changed(_Rivals(apply, rivals), (x, y), _nothing)
+        if top_k:
+            search = self._changed(_TopClasses(apply, top_k), (x, y), _nothing)
             top = search.outputs(self.weights(self.active)[None])[0]
         rows = x, y, top, jnp.full(len(y), labels.soundness(shapes, y))
-        return self._changed(_Leads(apply), rows, metrics.REDUCED[self.metric])
+        return self._changed(_LogitGaps(apply), rows, metrics.REDUCED[self.metric])
 
     def check(self, score: Metric | Loss, outputs: PyTree = None) -> None:
         check_labels(score, self.model, self.params, *self.validation)
@@ -184,71 +177,120 @@ class RoundGame(MixtureGame):
 
     def _changed(self, apply: Apply, x: PyTree, metric: Metric) -> "RoundGame":
         game, model = copy.copy(self), Model(apply, trainable=self.model.trainable)
-        assign(game, apply=model, validation=(x, self.y_val), metric=metric, _kept=None, _lean=None)
+        assign(game, apply=model, validation=(x, self.y_val), metric=metric, _evaluators={})
         return game
 
-    def _scorer(self) -> Evaluator:
-        """The evaluator for values alone."""
-        if lean := vars(self).get("_lean"):
-            return lean
-        lean = (self.reduced(0) if self.too_wide else self)._evaluator()
-        if is_concrete(lean):
-            assign(self, _lean=lean)
-        return lean
+    def _evaluator(self, lean: bool = False) -> Evaluator:
+        """Built on first use, and kept unless it holds tracers, which would outlive their trace.
 
-    def _evaluator(self) -> Evaluator:
-        """Built on first use, and kept unless it holds tracers, which would outlive their trace."""
-        if kept := vars(self).get("_kept"):
-            return kept
-        arrays = (self.params, None), (self.updates, None), self.validation, self.server_step
-        evaluator = Evaluator(*arrays, self.model, self.metric, self.execution).with_first_layer()
-        if is_concrete(evaluator):
-            assign(self, _kept=evaluator)
-        return evaluator
+        A `lean` one is for values alone, and may reduce the outputs.
+        """
+        kept = vars(self).setdefault("_evaluators", {})
+        if lean in kept:
+            return kept[lean]
+        if lean:
+            built = (self.reduced(0) if self.too_wide else self)._evaluator()
+        else:
+            arrays = (self.params, None), (self.updates, None), self.validation, self.server_step
+            built = Evaluator(*arrays, self.model, self.metric, self.execution).with_first_layer()
+        return kept.setdefault(lean, built) if is_concrete(built) else built
 
 
-# Users' `isinstance` checks rely on this. The library asks a game what it `gives` instead.
-OutputGame.register(RoundGame)
+def checked_round(
+    model: Model, params: PyTree, updates: PyTree, sizes: Any, execution: Execution
+) -> tuple[PyTree, Array, Array]:
+    """The updates, with zeros for excluded clients; the sizes as floats; and who counts."""
+    if not (isinstance(sizes, jax.Array) and sizes.ndim == 1 and sizes.size):
+        sizes = checked_sizes(sizes)
+    updates, count = _sent(model, params, updates, len(sizes)), len(sizes)
+    require = functools.partial(
+        execution.require,
+        trees.num_bytes(updates),
+        f"a stack of {count} updates",
+        "value fewer clients at a time",
+    )
+    require(beside=trees.num_bytes(params))
+    found = sizes, active, blank = _admitted(updates, sizes)
+    if is_concrete(found):
+        blank = jax.device_get(found)[2]  # One wait for the device. Each array keeps its copy.
+        checked_sizes(sizes)
+        if blank:
+            return updates, sizes, active
+    require(beside=trees.num_bytes((params, updates)))
+    return jax.jit(trees.keep_rows)(active, updates), sizes, active
 
 
-def host_game(
-    apply: Model | Apply,
-    params: PyTree,
-    updates: PyTree,
-    sizes: Any,
-    validation: tuple[Any, Any],
-    *,
-    metric: Metric = accuracy,
-    server_step: Any = None,
-    execution: Execution = AUTO,
-) -> OutputGame:
-    """A round's game for a model in any framework, as an `OutputGame` with `host=True`.
+def widened(params: PyTree, updates: PyTree, run: Callable[[PyTree], Any]) -> PyTree:
+    """Half-precision leaves with wider updates, in float32: a mixture is not rounded back."""
 
-    The arguments are `RoundGame`'s, but `apply(params, x)` is given NumPy parameters, one model at
-    a time, and `x` as it was passed. It returns something that NumPy can read. Leaves with the
-    names of BatchNorm's statistics, such as `running_mean`, are mixed but make no Gram matrix.
-    """
-    sizes, (x, y) = checked_sizes(sizes), validation
-    model, params = named_model(apply, params), host.writable(params)
-    updates, sizes, active = checked_round(model, params, updates, sizes, execution)
+    def cast(leaf: Any, update: Any) -> Any:
+        narrow = update is not None and leaf.dtype.itemsize < min(update.dtype.itemsize, 4)
+        return leaf.astype(np.float32) if narrow else leaf
 
-    def run(own: PyTree) -> PyTree:
-        return trees.to_numpy(model.apply(host.copied(own), x))
+    wide = jax.tree.map(cast, params, updates)
+    same = trees.num_bytes(wide) == trees.num_bytes(params)
+    return params if same or not runs_wide(lambda: run(wide)) else wide
 
-    params, step = widened(params, updates, run), as_step(server_step)
-    outputs = host.stacked(lambda weights: run(host.model_at(params, updates, step, weights)))
-    gram = scaled_gram(model.trainable_part(params, updates))
-    options: Any = {"gram": gram, "metric": metric, "host": True, "execution": execution}
 
-    def checker(score: Metric | Loss) -> None:
-        first = run(params)
-        probe = functools.partial(
-            probe_activation, lambda p: first if p is params else run(p), params
+def runs_wide(run: Callable[[], Any]) -> bool:
+    """Whether a model runs in float32. If not, its server too must round every mixture."""
+    try:
+        run()
+    except (TypeError, RuntimeError):  # What JAX and PyTorch raise for operands of two types.
+        text = "the model takes only half-precision parameters, so each coalition's are rounded"
+        warnings.warn(f"{text}, and small updates are lost", ValuationWarning, stacklevel=5)
+        return False
+    return True
+
+
+def _sent(model: Model, params: PyTree, updates: PyTree, count: int) -> PyTree:
+    """`updates`, checked, with None for the leaves that are frozen or are not floats."""
+    given = dict(jax.tree.leaves_with_path(without_zeros(updates), trees.is_none))
+    expected = dict(jax.tree.leaves_with_path(params))
+    if not any(map(trees.is_float, expected.values())):
+        raise InputError("params has no float leaf")
+    for path, update in given.items():
+        if update is not None and path not in expected:
+            raise InputError(f"updates{jax.tree_util.keystr(path)} is not a leaf of params")
+
+    def checked(path: tuple[Any, ...], leaf: Any) -> Any:
+        held = (given.get(path[:depth], 0) for depth in range(len(path) + 1))
+        if not trees.is_float(leaf) or any(update is None for update in held):
+            return None
+        name, shape = f"updates{jax.tree_util.keystr(path)}", (count, *np.shape(leaf))
+        if path not in given or np.shape(given[path]) != shape:
+            found = f"has shape {np.shape(given[path])}" if path in given else "is missing"
+            raise InputError(f"{name} {found}, but {count} clients need shape {shape}")
+        return given[path]
+
+    sent = jax.tree.map_with_path(checked, params)
+    if not jax.tree.leaves(model.trainable_part(params, sent)):  # A stack needs some leaf.
+        least = min(jax.tree.leaves(model.trainable_part(params)) or [0], key=np.size)
+        zeros = jnp.zeros((count, *np.shape(least)))
+        sent = jax.tree.map(lambda leaf, update: zeros if leaf is least else update, params, sent)
+    return trees.as_arrays(sent)
+
+
+@jax.jit
+def _admitted(updates: PyTree, sizes: Array) -> tuple[Array, Array, Array]:
+    """Float sizes, who counts, and whether the others' updates are zeros, as empty slots' are."""
+    active = included(updates, sizes)
+
+    def blank() -> Array:
+        return (active | (trees.finite_rows(updates) & (trees.row_maxima(updates) == 0))).all()
+
+    return sizes.astype(float), active, jax.lax.cond(active.all(), active.all, blank)
+
+
+def as_step(server_step: Any) -> Any:
+    """A form that can be passed through `jit`."""
+    if server_step is None and SERVER_STEPS.get():
+        raise InputError(
+            "the server has an optimiser, but this game would add the plain mean of the updates: "
+            "use fv.round_game(fed, round, ...), or pass server_step=lambda mean: mean"
         )
-        metrics.check_outputs(score, first, x, trees.as_targets(y), probe)
-
-    (game := HostGame(outputs, sizes * active, y, **options, checker=checker)).check_inputs(x)
-    return game
+    plain = server_step is not None and jax.tree_util.all_leaves([server_step])
+    return Partial(server_step) if plain else server_step
 
 
 @jax.jit
@@ -260,9 +302,9 @@ def _cosines(shares: Array, updates: PyTree) -> Array:
 def _unscaled_cosines(shares: Array, updates: PyTree) -> tuple[Array, Array]:
     """The same in a fifth of the time, and whether float32 had the range for the squares."""
     mean = trees.mix(shares, updates)
-    own = sum(jnp.einsum("ni,ni->n", m, m, precision=trees.FULL) for m in trees.rows(updates))
+    norms = sum(jnp.einsum("ni,ni->n", m, m, precision=trees.FULL) for m in trees.rows(updates))
     dots = trees.dots(updates, mean)
-    squares = jnp.append(own, sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(mean)))
+    squares = jnp.append(norms, sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(mean)))
     lengths, in_range = jnp.sqrt(squares), (squares > 1e-18) & (squares < 1e30)
     sound = (in_range | jnp.append(shares == 0, False)).all()
     return trees.ratio(dots, lengths[:-1] * lengths[-1]), sound
@@ -275,7 +317,7 @@ def scaled_gram(updates: PyTree) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rivals:
+class _TopClasses:
     apply: Apply
     count: int
 
@@ -284,25 +326,14 @@ class _Rivals:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Leads:
+class _LogitGaps:
     apply: Apply
 
     def __call__(self, params: PyTree, rows: Any) -> Array:
-        x, y, rivals, soundness = rows
-        leads = labels.logit_gaps(self.apply(params, x), y, rivals)
-        return leads * trees.along_rows(soundness, leads)
+        x, y, top, soundness = rows
+        gaps = labels.logit_gaps(self.apply(params, x), y, top)
+        return gaps * trees.along_rows(soundness, gaps)
 
 
 def _nothing(outputs: Any, y: Any) -> Array:
     return jnp.zeros(())
-
-
-def as_step(server_step: Any) -> Any:
-    """A form that can be passed through `jit`."""
-    if server_step is None and SERVER_STEPS.get():
-        raise InputError(
-            "the server has an optimiser, but this game would add the plain mean of the updates: "
-            "use fv.round_game(fed, round, ...), or pass server_step=lambda mean: mean"
-        )
-    plain = server_step is not None and jax.tree_util.all_leaves([server_step])
-    return Partial(server_step) if plain else server_step

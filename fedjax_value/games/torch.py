@@ -19,8 +19,7 @@ from fedjax_value.core.model import Model
 from fedjax_value.core.records import STATIC, assign, pytree
 from fedjax_value.core.trees import PyTree
 from fedjax_value.games.mixture import HostGame, OutputGame, checked_sizes, mixture_weights
-from fedjax_value.games.round import as_step, scaled_gram
-from fedjax_value.games.stacks import checked_round, runs_wide
+from fedjax_value.games.round import as_step, checked_round, runs_wide, scaled_gram
 from fedjax_value.models import evaluator, host
 from fedjax_value.models.torch import Arrays, Network
 
@@ -52,12 +51,12 @@ class _Models:
         params = self.at(weights)
         return np.concatenate([self.network(params, trees.take(self.x, r)) for r in self.slices()])
 
-    def leads(self, weights: np.ndarray, y: np.ndarray, rivals: Any) -> list[np.ndarray]:
+    def gaps(self, weights: np.ndarray, y: np.ndarray, top: Any) -> list[np.ndarray]:
         """As `Network.logit_gaps`."""
         params, found = self.at(weights), []
         for rows in self.slices():
-            own = rivals if isinstance(rivals, int) else rivals[rows]
-            found.append(self.network.logit_gaps(params, trees.take(self.x, rows), y[rows], own))
+            kept = top if isinstance(top, int) else top[rows]
+            found.append(self.network.logit_gaps(params, trees.take(self.x, rows), y[rows], kept))
         return [np.concatenate(part) for part in zip(*found, strict=True)]
 
     def stacked(self, run: Callable, everybody: np.ndarray | None = None) -> Callable:
@@ -79,8 +78,8 @@ class _Models:
             key: np.zeros(u.shape[1:], "f4") for key, u in self.updates.items() if u is not None
         }
         for rows in self.slices(among):
-            x, own = trees.take(self.x, rows), functools.partial(slope, rows=rows)
-            for key, part in self.network.gradient(params, total, x, own).items():
+            x, part_slope = trees.take(self.x, rows), functools.partial(slope, rows=rows)
+            for key, part in self.network.gradient(params, total, x, part_slope).items():
                 total[key] += part
         return {key: total.get(key) for key in self.updates}
 
@@ -105,14 +104,14 @@ class TorchGame(HostGame):
         lean = vars(self).get("_lean") or (self.reduced(0) if self.too_wide else self)
         return OutputGame.evaluate(lean, masks, needed)
 
-    def reduced(self, rivals: int) -> OutputGame:
+    def reduced(self, top_k: int) -> OutputGame:
         models, y = self.models, np.asarray(self.y_val)
         classes = y.reshape(labels.layout(self.output_shapes, y).shape)
-        full, top = models.leads(models.everybody, classes, rivals)
-        leads = models.stacked(lambda weights: models.leads(weights, classes, top)[0], full)
+        full, top = models.gaps(models.everybody, classes, top_k)
+        gaps = models.stacked(lambda weights: models.gaps(weights, classes, top)[0], full)
         options: Any = {"gram": self.gram, "metric": metrics.REDUCED[self.metric], "host": True}
         execution = dataclasses.replace(self.execution, chunk=None)
-        game = OutputGame(leads, self.sizes, y, **options, execution=execution)
+        game = OutputGame(gaps, self.sizes, y, **options, execution=execution)
         if is_concrete(self):
             assign(self, _lean=game)  # It has the same values, and knows some of them already.
         return game

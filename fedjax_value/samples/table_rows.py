@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_value.clients.tables.learners import Pooled
-from fedjax_value.clients.whole_run.scoring import LEAST_PROBABILITY
+from fedjax_value.clients.whole_run.reader import LEAST_PROBABILITY
 from fedjax_value.data.tables.rows import ORIGINS, Fold, Rows, cross_validation, is_small, split
 
 # The folds are drawn anew until another seed would agree this well, or for so many rows in all.

@@ -19,7 +19,6 @@ FIXED_COST = {
     "exact": fv.exact_shapley,
     "tmr": lambda game: fv.tmr_shapley(game, round_tolerance=0),
     "path": fv.path_values,
-    "first-order": fv.first_order_values,
     "fitted": fv.fitted_weights,
     "alignment": fv.class_alignment,
     "permutation": lambda game: fv.permutation_shapley(game, KEY, permutations=10),
@@ -36,21 +35,32 @@ ALL = FIXED_COST | {
 }
 
 
-@pytest.mark.parametrize("name", FIXED_COST)
-def test_jit_vmap_scan_and_the_other_mode_agree_with_a_plain_call(name):
-    rounds = [round_parts(5, seed, scale=0.2) for seed in range(2)]
+# These ask a game only for values, so under a trace a game that is quick to compile serves.
+BY_VALUES = ["tmr", "permutation", "complementary", "random", "banzhaf", "beta"]
+ROUNDS = jax.tree.map(lambda *x: np.stack(x), *(round_parts(5, s, scale=0.2) for s in range(2)))
 
+
+@pytest.mark.parametrize("name", FIXED_COST)
+def test_jit_vmap_and_the_other_mode_agree_with_a_plain_call(name):
     def estimate(parts, **options):
+        if name in BY_VALUES:
+            return FIXED_COST[name](fv.Game(lambda m: jnp.sin(1.0 * m @ parts[2]), 5))
         return FIXED_COST[name](round_game(*parts, **options))
 
-    def traced(stack):
-        chunked = fv.Execution("vmap", chunk=3, rows=10)
-        return jax.vmap(estimate)(stack), jax.lax.map(
-            lambda p: estimate(p, execution=chunked), stack
-        )
+    chunked = fv.Execution("vmap", chunk=3, rows=10)
+    found = jax.jit(jax.vmap(lambda parts: estimate(parts, execution=chunked)))(ROUNDS)
+    close(take(jax.device_get(found), 1), estimate(take(ROUNDS, 1)), 1e-4)
 
-    for result in jax.jit(traced)(jax.tree.map(lambda *leaves: jnp.stack(leaves), *rounds)):
-        close(take(result, 1), estimate(rounds[1]), 1e-4)
+
+@pytest.mark.parametrize("name", ["duo", "exact", "path"])
+def test_scan_and_vmap_in_the_default_mode(name):
+    """One estimator for each way to run a round's models: the extremes, any masks, gradients."""
+
+    def estimate(parts):
+        return FIXED_COST[name](round_game(*parts))
+
+    found = jax.lax.map(jax.vmap(estimate), take(ROUNDS, None))
+    close(take(jax.device_get(found), (0, 1)), estimate(take(ROUNDS, 1)), 1e-4)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -58,17 +68,15 @@ def test_excluded_clients_get_0_and_leave_the_others_as_they_were(name):
     params, updates, sizes = round_parts(8)
     updates["w"][0, 0, 0], updates["b"][3, 1], sizes[6] = np.nan, np.inf, 0
     kept = np.array([1, 2, 4, 5, 7])
-    estimate = ALL[name](round_game(params, updates, sizes))
-    without = ALL[name](round_game(params, take(updates, kept), sizes[kept]))
+    games = round_game(params, updates, sizes), round_game(params, take(updates, kept), sizes[kept])
+    estimate, without = jax.device_get([*map(ALL[name], games)])
     assert np.flatnonzero(estimate.excluded).tolist() == [0, 3, 6]
     assert not estimate.values[estimate.excluded].any()
     close([estimate.values[kept], estimate.stderr[kept]], [without.values, without.stderr], 1e-4)
     assert estimate.evaluations == without.evaluations
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(ALL) - {"path", "first-order", "fitted", "alignment", "random"})
-)
+@pytest.mark.parametrize("name", sorted(set(ALL) - {"path", "fitted", "alignment", "random"}))
 def test_a_lone_client_gets_the_whole_gain(name):
     game = round_game(*round_parts(1))
-    close(ALL[name](game).values, jnp.diff(game([[False], [True]])))
+    close(ALL[name](game).values, np.diff(game.ends()))

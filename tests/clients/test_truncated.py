@@ -5,9 +5,6 @@ import pytest
 import fedjax_value as fv
 from tests.toys import KEY, close
 
-pytestmark = pytest.mark.slow
-
-
 SLIGHT = fv.Game(lambda masks: masks @ jnp.array([0.5, -0.4995]), 2)
 
 
@@ -33,6 +30,7 @@ def test_truncation_skips_the_later_arrivals_and_gtg_lets_each_lead_equally():
     assert (estimate.evaluations, estimate.info["permutations"]) == (7 + 2, 28)
 
 
+@pytest.mark.slow
 def test_the_cap_is_reported():
     """The two values cancel to 0, where a relative change never settles."""
     game = fv.Game(lambda masks: masks.sum(1) == 1, 2)

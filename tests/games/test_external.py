@@ -5,10 +5,7 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from tests.toys import KEY, VALIDATION, close, linear, model
-
-pytestmark = pytest.mark.slow
-
+from tests.toys import KEY, VALIDATION, close, linear, model, round_game, round_parts
 
 SIZES = {"a": 30, "b": 20, "c": 10}
 START, ENDS = model(), {name: model(seed) for seed, name in enumerate(SIZES, 1)}
@@ -26,6 +23,7 @@ def truth():
 
 
 @pytest.mark.parametrize("host", [False, True])
+@pytest.mark.slow
 def test_arrays_that_are_read_by_position_keep_their_order(host, truth):
     def numbered(params):
         return {"arr_2": params["w"], "arr_10": params["b"]}
@@ -45,6 +43,20 @@ def test_a_list_of_arrays_on_the_host(truth):
     close(fv.exact_shapley(game).values, truth)
 
 
+def test_a_numpy_model_gets_the_same_values_and_a_broken_client_none():
+    params, updates, sizes = round_parts(4)
+    updates["b"][2, 0] = np.nan
+
+    def apply(p, x):
+        return np.tanh(x @ p["u"]) @ p["w"] + p["b"]
+
+    game = fv.host_game(apply, params, updates, sizes, VALIDATION, metric=fv.negative_loss)
+    found, expected = fv.duo_shapley(game), fv.duo_shapley(round_game(params, updates, sizes))
+    close(found, expected)
+    assert found.excluded.tolist() == [False, False, True, False]
+
+
+@pytest.mark.slow
 def test_a_constant_mask_of_minus_infinity_excludes_nobody(truth):
     def apply(params, x):
         return linear(params, x) + jnp.exp(params["mask"][0])
@@ -56,6 +68,7 @@ def test_a_constant_mask_of_minus_infinity_excludes_nobody(truth):
 
 
 @pytest.mark.parametrize("host", [False, True])
+@pytest.mark.slow
 def test_a_bfloat16_start_is_mixed_in_float32(host):
     low = {name: leaf.astype(jnp.bfloat16) for name, leaf in START.items()}
     wide = {name: leaf.astype("f4") for name, leaf in low.items()}
@@ -67,6 +80,7 @@ def test_a_bfloat16_start_is_mixed_in_float32(host):
     np.testing.assert_allclose(found, expected, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_quantised_weights_that_changed_are_refused_and_counters_are_not(truth):
     def with_more(name, array):
         return lambda params: params | {name: array + (params is not START)}
@@ -79,25 +93,10 @@ def test_quantised_weights_that_changed_are_refused_and_counters_are_not(truth):
 
 
 @pytest.mark.parametrize("host", [False, True])
+@pytest.mark.slow
 def test_batch_norm_s_buffers_make_no_gram_matrix(host):
     def with_buffer(params):
         return params | {"bn.running_var": np.full(9, 1 if params is START else 50, "f4")}
 
     found = valued(linear, with_buffer(START), with_buffer, "duo", host=host)
     close(found.info["alpha"], valued(linear, START, method="duo").info["alpha"])
-
-
-@pytest.mark.parametrize(
-    "method",
-    [
-        fv.exact_shapley,
-        fv.solo,
-        fv.banzhaf,
-        lambda game: fv.sampled_shapley(game, KEY),
-        lambda game: fv.permutation_shapley(game, KEY, permutations=3),
-        lambda game: fv.tmc_shapley(game, KEY, max_permutations=8),
-    ],
-)
-def test_a_host_game_keeps_hundredths_beside_1e5(method):
-    worth = np.array([0.01, 0.03, 0.07])
-    close(method(fv.Game(lambda masks: 1e5 + masks @ worth, 3, host=True)).values, worth)

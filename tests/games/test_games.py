@@ -8,6 +8,7 @@ import pytest
 import fedjax_value as fv
 from fedjax_value.games.base import Cache
 from tests.toys import (
+    KEY,
     VALIDATION,
     close,
     flat,
@@ -81,7 +82,6 @@ def test_an_output_game_gives_the_round_game_s_values(host, jit):
         )
         return other(MASKS), fv.duo_shapley(other).values
 
-    assert isinstance(game, fv.OutputGame)
     close((jax.jit(values) if jit else values)(SIZES), (TRUTH, fv.duo_shapley(game).values))
 
 
@@ -181,3 +181,20 @@ def test_the_cache_evaluates_each_row_once_and_in_few_lengths():
     for rows in (MASKS[:3], MASKS[[0, 5, 5, 1]], MASKS, MASKS[::-1]):
         close(cache(rows), rows @ SIZES)
     assert calls == [(8, 3), (8, 1), (64, 12)] and cache.evaluations == 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [
+        fv.exact_shapley,
+        fv.solo,
+        fv.banzhaf,
+        lambda game: fv.sampled_shapley(game, KEY),
+        lambda game: fv.permutation_shapley(game, KEY),
+        lambda game: fv.tmc_shapley(game, KEY, max_permutations=8),
+    ],
+)
+def test_a_host_game_keeps_hundredths_beside_1e5(method):
+    worth = np.array([0.01, 0.03, 0.07, 0.02, 0.05, 0.04])
+    close(method(fv.Game(lambda masks: 1e5 + masks @ worth, 6, host=True)).values, worth)

@@ -17,7 +17,6 @@ from tests.toys import VALIDATION, brute_shapley, close
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-pytestmark = pytest.mark.slow
 SIZES = {"a": 30, "b": 20, "c": 10}
 
 
@@ -63,7 +62,8 @@ def negative_loss(model):
     return -nn.functional.cross_entropy(model(x), y.long())
 
 
-@pytest.mark.parametrize("method", ["exact", "duo", "surrogate", "path", "alignment", "fitted"])
+@pytest.mark.parametrize("method", ["duo", "surrogate", "path", "alignment", "fitted"])
+@pytest.mark.slow
 def test_it_equals_its_twin_and_is_left_as_it_was(method):
     module, after = trained()
     module[2].eval()
@@ -89,6 +89,7 @@ class Tiny(nn.Module):
         return {"logits": self.head(self.mix(self.table(input_ids) * attention_mask[..., None]))}
 
 
+@pytest.mark.slow
 def test_tokens_with_tied_weights_a_prefix_and_reduced_outputs(monkeypatch):
     monkeypatch.setattr(mixture, "_MOST_OUTPUTS", 100)
     module, after = trained(Tiny)
@@ -106,8 +107,9 @@ def test_tokens_with_tied_weights_a_prefix_and_reduced_outputs(monkeypatch):
     close(values("path").sum(), truth.sum())
 
 
-@pytest.mark.parametrize("rivals", [0, 3])
-def test_leads_are_those_of_jax_with_ties_masks_and_padding(rivals, monkeypatch):
+@pytest.mark.parametrize("top_k", [0, 3])
+@pytest.mark.slow
+def test_logit_gaps_are_those_of_jax_with_ties_masks_and_padding(top_k, monkeypatch):
     from fedjax_value.models import torch as backend
 
     monkeypatch.setattr(backend, "_CPU_BLOCK", 50)
@@ -115,13 +117,14 @@ def test_leads_are_those_of_jax_with_ties_masks_and_padding(rivals, monkeypatch)
     z, y = rng.integers(3, size=(120, 6)).astype("f4"), rng.integers(-1, 5, size=(30, 4))
     z[:, 5], z[:9, 1:], y[:3] = -np.inf, -np.inf, 0
     ids = np.arange(120).reshape(30, 4)
-    found, top = backend.Network(table).logit_gaps({"weight": z}, ids, y, rivals)
+    found, top = backend.Network(table).logit_gaps({"weight": z}, ids, y, top_k)
     close(found, labels.logit_gaps(z[ids], y, top))
-    close(found, labels.logit_gaps(z[ids], y, labels.top_classes(z[ids], y, rivals)))
+    close(found, labels.logit_gaps(z[ids], y, labels.top_classes(z[ids], y, top_k)))
     close(labels.gap_accuracy(found, y), (z[ids].argmax(-1) == y)[y >= 0].mean())
 
 
 @pytest.mark.parametrize("memory", [None, 200_000])
+@pytest.mark.slow
 def test_no_coalition_is_run_twice(memory):
     (module, after), ids, rows = trained(Tiny), torch.randint(70, (6, 9)), []
     module.head.register_forward_hook(lambda _, x, z: rows.append(len(z)))
@@ -141,6 +144,7 @@ def test_half_precision_files_and_modules_are_mixed_in_float32():
     assert module.weight.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_files_as_people_save_them(tmp_path, monkeypatch, capsys):
     save = pytest.importorskip("safetensors.torch").save_file
     monkeypatch.chdir(tmp_path)

@@ -1,1 +1,1 @@
-"""Surrogate Shapley: the Shapley value of a cheap stand-in that is fitted to Duo's evaluations."""
+"""Surrogate Shapley: the Shapley value of a cheap game that is fitted to Duo's evaluations."""

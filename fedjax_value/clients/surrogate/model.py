@@ -11,7 +11,6 @@ coalition, and everywhere else as a *change* from it, whose covariances are comp
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -83,40 +82,36 @@ class Kernel:
         gram = jnp.where((centre > 0) & (centre > 0)[:, None], gram, 0)
         return cls(centre, trees.ratio(gram, gram.max()))
 
-    def changes(self, weights: Float[Array, "c n"]) -> Probes:
-        """r at these weights, less r at the centre."""
-        return Probes(jnp.zeros(len(weights)), weights - self.centre)
+    def values(self, masks: Bool[Array, "c n"]) -> Probes:
+        """r at these coalitions."""
+        return Probes(jnp.ones(len(masks)), trees.shares(self.centre, masks) - self.centre)
 
-    def values(self, weights: Float[Array, "c n"]) -> Probes:
-        """r at these weights."""
-        return Probes(jnp.ones(len(weights)), weights - self.centre)
+    def changes(self, masks: Bool[Array, "c n"]) -> Probes:
+        """r at the first coalition, which is the full one, and its change at the others."""
+        return Probes(jnp.zeros(len(masks)).at[0].set(1), self.values(masks).step.at[0].set(0))
 
-    def covariance(self, first: Probes, second: Probes | Targets) -> Float[Array, "a b"]:
+    def weights(self, probes: Probes) -> Float[Array, "c n"]:
+        """How the probes observe the Solo outputs, in the linear part."""
+        return probes.level[:, None] * self.centre + probes.step
+
+    def covariance(self, first: Probes, second: Targets) -> Float[Array, "a b"]:
         """The covariance of each of `first` with each of `second`."""
-        known = second if isinstance(second, Targets) else self.targets(second)
-        moved = matmul(first.step, self.gram)
-        lengths = jnp.maximum((moved * first.step).sum(1), 0)
-        products = matmul(moved, known.probes.step.T)
-        direct = _cubic(first.level, lengths, products, known.probes.level, known.lengths)
-        to_corners = self._to_corners(first.level, lengths, moved)
-        linear = matmul(self._weights(first), known.at_corners)
-        return direct - (linear + matmul(to_corners, self._weights(known.probes).T))
+        moved, lengths, to_corners = self._terms(first)
+        products = matmul(moved, second.probes.step.T)
+        direct = _cubic(first.level, lengths, products, second.probes.level, second.lengths)
+        linear = matmul(self.weights(first), second.at_corners)
+        return direct - (linear + matmul(to_corners, self.weights(second.probes).T))
 
     def targets(self, probes: Probes) -> Targets:
         """The part of a covariance with `probes` that takes n³ steps, to be done only once."""
-        corners = self.values(jnp.eye(len(self.centre)))
-
-        def cubic(probes: Probes) -> tuple[Array, Array]:
-            moved = matmul(probes.step, self.gram)
-            lengths = jnp.maximum((moved * probes.step).sum(1), 0)
-            return lengths, self._to_corners(probes.level, lengths, moved)
-
-        (lengths, own), among = cubic(probes), cubic(corners)[1]
-        return Targets(probes, lengths, own.T - matmul(among, self._weights(probes).T))
+        corners = Probes(jnp.ones_like(self.centre), jnp.eye(len(self.centre)) - self.centre)
+        (_, lengths, to_corners), among = self._terms(probes), self._terms(corners)[2]
+        return Targets(probes, lengths, to_corners.T - matmul(among, self.weights(probes).T))
 
     def solve(self, probes: Probes, used: Bool[Array, " c"], targets: Array) -> Array:
         """The inverse covariance of the used probes times `targets`, with 0 for the others."""
-        covariance = jnp.where(used & used[:, None], self.covariance(probes, probes), 0)
+        covariance = self.covariance(probes, self.targets(probes))
+        covariance = jnp.where(used & used[:, None], covariance, 0)
         variances = jnp.maximum(jnp.diagonal(covariance), 0)
         scale = trees.ratio(used, jnp.sqrt(variances + _ROUNDING * variances.max()))[:, None]
         spectrum, basis = jnp.linalg.eigh(scale * covariance * scale.T)
@@ -130,8 +125,9 @@ class Kernel:
 
         Returns their indices, and which are real: the pool may run out.
         """
-        across = self.covariance(known, pool)
-        posterior = self.covariance(pool, pool) - matmul(across.T, self.solve(known, used, across))
+        targets = self.targets(pool)
+        across, prior = self.covariance(known, targets), self.covariance(pool, targets)
+        posterior = prior - matmul(across.T, self.solve(known, used, across))
         floor = _RIDGE * jnp.diagonal(posterior).max()
 
         def pick(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple]:
@@ -143,12 +139,12 @@ class Kernel:
 
         return jax.lax.scan(pick, (posterior, free), length=count)[1]
 
-    def _weights(self, probes: Probes) -> Float[Array, "c n"]:
-        return probes.level[:, None] * self.centre + probes.step
-
-    def _to_corners(self, level: Array, lengths: Array, moved: Array) -> Float[Array, "c n"]:
-        """`_cubic` with each Solo coalition. Since `gram` is centred, `moved` has the products."""
-        return _cubic(level, lengths, moved, 1.0, jnp.maximum(jnp.diagonal(self.gram), 0))
+    def _terms(self, probes: Probes) -> tuple[Array, Array, Array]:
+        """The steps times `gram`; their squared lengths; and `_cubic` with each Solo coalition."""
+        moved = matmul(probes.step, self.gram)  # As `gram` is centred, these are the products too.
+        lengths = jnp.maximum((moved * probes.step).sum(1), 0)
+        corners = jnp.maximum(jnp.diagonal(self.gram), 0)
+        return moved, lengths, _cubic(probes.level, lengths, moved, 1.0, corners)
 
 
 def _cubic(x_level: Array, xx: Array, xy: Array, y_level: Any, yy: Array) -> Float[Array, "a b"]:
@@ -196,17 +192,13 @@ class SurrogateGame(BaseGame):
         return self.kernel.centre > 0
 
     def evaluate(self, masks: Array, needed: Array | None = None) -> Float[Array, " c"]:
-        return self.evaluate_built(Partial(jnp.asarray), masks, needed)
-
-    def evaluate_built(self, build: Callable, recipes: PyTree, needed: Array | None) -> Array:
-        """As `evaluate`, for the masks that `build` makes from each chunk of `recipes`."""
         execution = self.execution
         if execution.on_cpu and execution.chunk is None:
             room = min(_MOST_HELD, execution.budget) // _COPIES // execution.num_workers
             chunk = max(min(_CPU_CHUNK, room // (4 * trees.size(self.full))), 1)
             execution = dataclasses.replace(execution, chunk=chunk)
-        score, predict = Partial(SurrogateGame._score, self), Partial(_predict, self, build)
-        return batched_map(score, recipes, execution, prepare=predict, cost=needed)
+        score, predict = Partial(SurrogateGame._score, self), Partial(SurrogateGame._predict, self)
+        return batched_map(score, masks, execution, prepare=predict, cost=needed)
 
     @jax.jit
     def knows(self, masks: Array) -> Bool[Array, " c"]:
@@ -218,6 +210,12 @@ class SurrogateGame(BaseGame):
         agreement = (masks & self.active) * 1.0 @ jnp.where(self.measured, 1.0, -1.0).T
         return agreement == self.measured.sum(1)
 
+    def _predict(self, masks: Array) -> tuple[PyTree, Array, Array]:
+        weights, matches = trees.shares(self.kernel.centre, masks), self._matches(masks)
+        features = self.kernel.covariance(self.kernel.values(masks), self.probes)
+        outputs = trees.mix(jnp.hstack([weights, features]), self.coefficients)
+        return outputs, matches.any(1), self.real[matches.argmax(1)]
+
     def _score(self, item: tuple[PyTree, Array, Array]) -> Array:
         outputs, known, real = item
         outputs = jax.tree.map(
@@ -226,20 +224,12 @@ class SurrogateGame(BaseGame):
         return jnp.where(known, real, scored(self.metric, False, self.y_val, outputs))
 
 
-def _predict(game: SurrogateGame, build: Callable, recipes: PyTree) -> tuple[PyTree, Array, Array]:
-    masks = build(recipes)
-    weights, matches = _weights(game.kernel, masks), game._matches(masks)
-    features = game.kernel.covariance(game.kernel.values(weights), game.probes)
-    outputs = trees.mix(jnp.hstack([weights, features]), game.coefficients)
-    return outputs, matches.any(1), game.real[matches.argmax(1)]
-
-
 def surrogate_game(game: BaseGame, key: Array | None = None, *, refine: int = 0) -> SurrogateGame:
-    """The surrogate's stand-in for a round's game. It runs no model, and any estimator takes it.
+    """The surrogate of a round's game. It runs no model, and any estimator takes it.
 
     Fitting it takes 2n + 2 real evaluations, and `refine` more that are chosen with `key`. It
     agrees with the game wherever that was evaluated. An estimate's `evaluations` then count the
-    stand-in's, and its `stderr` does not cover the stand-in's own error.
+    surrogate's, and its `stderr` does not cover the surrogate's error.
     """
     check_not_dwarfed(game)
     return fitted(game, key, refine)
@@ -249,10 +239,10 @@ def fitted(game: BaseGame, key: Array | None, refine: int) -> SurrogateGame:
     """`surrogate_game`, without its check of the sizes."""
     real = require_mixture(game, "the surrogate", "gram")
     gram, extra = real.inner_products(), None
-    real = _fitting(real, 2 * real.num_players + 2 + check_refine(refine))
+    real = _within_memory(real, 2 * real.num_players + 2 + check_refine(refine))
     if refine:
         key = jax.random.key(0) if key is None else key
-        masks, needed = refinements(real.sizes, real.active, gram, key, refine)
+        masks, needed = _refinements(real.sizes, real.active, gram, key, refine)
         extra = masks, needed, real.observe(masks, needed)
     ends = real.observe_extremes()
     if not all(map(trees.is_float, jax.tree.leaves(ends.full[1]))):
@@ -260,8 +250,7 @@ def fitted(game: BaseGame, key: Array | None, refine: int) -> SurrogateGame:
             "the surrogate interpolates outputs, so they must be floats, such as logits"
         )
     parts = _fit(real.sizes, real.active, gram, ends, extra)
-    fields: Any = *parts, real.y_val, real.metric, real.execution
-    return SurrogateGame(*fields)
+    return SurrogateGame(*parts, y_val=real.y_val, metric=real.metric, execution=real.execution)
 
 
 def check_not_dwarfed(game: BaseGame) -> None:
@@ -277,7 +266,7 @@ def check_not_dwarfed(game: BaseGame) -> None:
         )
 
 
-def _fitting(game: MixtureGame, models: int) -> MixtureGame:
+def _within_memory(game: MixtureGame, models: int) -> MixtureGame:
     """The game in a form of which so many models' outputs can be held."""
 
     def held(game: MixtureGame) -> int:
@@ -305,20 +294,20 @@ def _fit(
     seen = _joined(jax.tree.map(lambda leaf: leaf[None], ends.full), ends.rest)
     if extra:
         masks, used, seen = _joined((masks, used, seen), extra)
-    probes, full = _probes(kernel, masks), ends.full[1]
+    probes, full = kernel.changes(masks), ends.full[1]
     solo, others = (
         jax.tree.map(lambda z, full: jnp.where(jnp.isinf(full) & (z == full), 0, z), stack, full)
         for stack in (trees.keep_rows(active, ends.solo[1]), seen[1])
     )
     sound = trees.finite_rows(solo).all() & (trees.finite_rows(others) | ~used).all()
 
-    telling = used & ((probes.level > 0) | (abs(probes.step).sum(1) > _LEAST_STEP))
+    distinct = used & ((probes.level > 0) | (abs(probes.step).sum(1) > _LEAST_STEP))
 
     def coefficients(corners: Array, outputs: Array) -> Array:
         corners, outputs = trees.widen(corners), trees.widen(outputs)
         changes = outputs - trees.along_rows(1 - probes.level, outputs) * outputs[0]
-        linear = trees.mix(probes.level[:, None] * kernel.centre + probes.step, corners)
-        weights = kernel.solve(probes, telling, (changes - linear).reshape(len(used), -1))
+        linear = trees.mix(kernel.weights(probes), corners)
+        weights = kernel.solve(probes, distinct, (changes - linear).reshape(len(used), -1))
         return jnp.concatenate([corners, weights.reshape(outputs.shape)])
 
     # Rows that were not evaluated become the empty coalition, whose real value comes first.
@@ -331,15 +320,15 @@ def _fit(
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def refinements(
+def _refinements(
     sizes: Array, active: Array, gram: Array, key: Array, count: int
 ) -> tuple[Bool[Array, "count n"], Bool[Array, " count"]]:
     """The coalitions that would teach the fit most, and which are real: a small game has few."""
     kernel, masks, used = _extremes(sizes, active, gram)
     pool = estimates.kernel_coalitions(key, active, max(_POOL, 2 * count))
     free = pool.any(1) & (estimates.first_occurrences(pool) == jnp.arange(len(pool)))
-    candidates = kernel.values(_weights(kernel, pool))
-    chosen, real = kernel.most_informative(_probes(kernel, masks), used, candidates, free, count)
+    candidates = kernel.values(pool)
+    chosen, real = kernel.most_informative(kernel.changes(masks), used, candidates, free, count)
     return pool[chosen], real
 
 
@@ -348,16 +337,6 @@ def _extremes(sizes: Array, active: Array, gram: Array) -> tuple[Kernel, Array, 
     masks, needed = extreme_masks(active, False, True)
     kernel = Kernel.of(trees.shares(sizes, active), gram)
     return kernel, masks, needed & (masks.sum(1) > 1)
-
-
-def _probes(kernel: Kernel, masks: Array) -> Probes:
-    """The value at the first coalition, which is the full one, and the change at the others."""
-    probes = kernel.changes(_weights(kernel, masks))
-    return Probes(probes.level.at[0].set(1), probes.step.at[0].set(0))
-
-
-def _weights(kernel: Kernel, masks: Array) -> Float[Array, "c n"]:
-    return trees.shares(kernel.centre, masks)
 
 
 def _joined(first: PyTree, second: PyTree) -> PyTree:

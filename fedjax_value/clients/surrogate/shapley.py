@@ -1,4 +1,4 @@
-"""The Shapley values of the stand-in, and the real evaluations that check and correct them."""
+"""The Shapley values of the surrogate, and the real evaluations that check and correct them."""
 
 import dataclasses
 import functools
@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.clients import estimates
+from fedjax_value.clients import estimates, regression
 from fedjax_value.clients.estimates import assembled, fused, warned
 from fedjax_value.clients.exact import MOST_PLAYERS, all_coalitions, exact_shapley, from_table
 from fedjax_value.clients.sampling import marginals, prefixes
-from fedjax_value.clients.surrogate import strata
 from fedjax_value.clients.surrogate.model import (
     SurrogateGame,
     check_not_dwarfed,
@@ -29,9 +28,8 @@ from fedjax_value.core.round import Estimate
 from fedjax_value.games.base import BaseGame
 from fedjax_value.training.methods import ESTIMATES_SHAPLEY, Option, declare
 
-MOST_EXACT = 6
-"""Up to here, `auto` evaluates every coalition: 64 against the checked surrogate's 22."""
-
+# Up to here, `auto` evaluates every coalition: 64 against the checked surrogate's 22.
+_MOST_EXACT = 6
 _MOST_ENUMERATED = 14
 _DRAWS_EACH = 400
 # The self-check's error, above which the values are not trusted. BENCHMARKS.md shows how it fares.
@@ -64,11 +62,11 @@ _OPTIONS = (
         "sweeps",
         int | None,
         None,
-        "sweeps of the stand-in's coalitions above 14 users. The default is 400 ÷ users, or 2.",
+        "sweeps of the surrogate's coalitions above 14 users. The default is 400 ÷ users, or 2.",
         check_count,
     ),
 )
-_PREDICTS = "predicts most coalitions from a stand-in, whose error is not shown."
+_PREDICTS = "predicts most coalitions from a surrogate, whose error is not shown."
 _FACTS: dict[str, Any] = {
     "needs": ("outputs", "gram"),
     "options": _OPTIONS,
@@ -90,20 +88,20 @@ def surrogate_shapley(
     """Near-exact Shapley values from the 2n + 2 evaluations that DuoShapley makes.
 
     The outputs of the Solo and leave-one-out models are interpolated to every other coalition, and
-    the metric is taken on those. That stand-in runs no model. It is enumerated up to 14 clients,
+    the metric is taken on those. That surrogate runs no model. It is enumerated up to 14 clients,
     and sampled above that. The values always sum to v(N) − v(∅).
 
     Args:
         game: A `RoundGame` or an `OutputGame` with `gram`. Outputs should be smooth in the
             weights, as logits and regression outputs are. The metric need not be.
         key: The source of every draw.
-        refine: Further real coalitions to fit, chosen where the stand-in is least sure.
-        debias: Further real evaluations, for an unbiased estimate of what the stand-in misses.
-            At least 2(n − 1). Only with it does `stderr` cover the stand-in's bias.
-        check: Further real coalitions, held out to test the stand-in. `info` then has
+        refine: Further real coalitions to fit, chosen where the surrogate is least sure.
+        debias: Further real evaluations, for an unbiased estimate of what the surrogate misses.
+            At least 2(n − 1). Only with it does `stderr` cover the surrogate's bias.
+        check: Further real coalitions, held out to test the surrogate. `info` then has
             `check_error`, a guess at the values' relative error, and `trusted` follows it.
             Outside `jit`, an untrusted result warns.
-        sweeps: Above 14 clients, the size of the sample of the stand-in's coalitions. A sweep is
+        sweeps: Above 14 clients, the size of the sample of the surrogate's coalitions. A sweep is
             n × min(n, 50) of them. None makes 400/n sweeps, and at least two.
 
     >>> import jax, numpy as np, fedjax_value as fv
@@ -119,7 +117,7 @@ def surrogate_shapley(
     check_budgets(players, refine=refine, debias=debias, check=check, sweeps=sweeps)
     check_not_dwarfed(game)
     sweeps = max(2, math.ceil(_DRAWS_EACH / players)) if sweeps is None else sweeps
-    wanted = int(strata.size(players, sweeps, np))
+    wanted = int(regression.sample_size(players, sweeps, np))
     # Cohorts that are padded to one length differ in their samples, so those are padded too.
     room = power_of_two(wanted) if players < count else wanted
     room = 0 if players <= _MOST_ENUMERATED and count <= MOST_PLAYERS else room
@@ -133,33 +131,33 @@ def surrogate_shapley(
 def _estimate(
     game: BaseGame, key: Array, sweeps: int, *, room: int, refine: int, check: int, orders: int
 ) -> tuple[Estimate, Array]:
-    """The estimate, and whether the stand-in is sound. With no `room` to sample, it enumerates."""
+    """The estimate, and whether the surrogate is sound. With no `room` to sample, it enumerates."""
     refine_key, sample_key, debias_key, check_key = jax.random.split(key, 4)
-    stand_in, active = fitted(game, refine_key, refine), game.active
-    evaluations, count = stand_in.evaluations, len(active)
+    surrogate, active = fitted(game, refine_key, refine), game.active
+    evaluations, count = surrogate.evaluations, len(active)
     if room:
-        masks, used = strata.sample(sample_key, active, room, sweeps)
-        values, stderr = strata.shapley(stand_in.evaluate(masks, used), masks, used, active)
+        masks, used = regression.sample(sample_key, active, room, sweeps)
+        values, stderr = regression.shapley(surrogate.evaluate(masks, used), masks, used, active)
     else:
-        values, stderr = from_table(stand_in.evaluate(*all_coalitions(active)), active), 0.0
+        values, stderr = from_table(surrogate.evaluate(*all_coalitions(active)), active), 0.0
 
-    info = {"trusted": stand_in.sound}
+    info = {"trusted": surrogate.sound}
     if check:
         masks = estimates.kernel_coalitions(check_key, active, check)
-        residuals, fresh = _residuals(game, stand_in, masks)
-        info, evaluations = _verdict(residuals, fresh, values, stand_in.sound, evaluations)
+        residuals, fresh = _residuals(game, surrogate, masks)
+        info, evaluations = _self_check(residuals, fresh, values, surrogate.sound, evaluations)
     if orders:
         places = estimates.arrivals(debias_key, active, orders)
-        residuals, fresh = _residuals(game, stand_in, prefixes(places, active).reshape(-1, count))
+        residuals, fresh = _residuals(game, surrogate, prefixes(places, active).reshape(-1, count))
         bias, error = _pooled_mean(marginals(residuals.reshape(-1, count + 1), places), active)
         values, stderr = values + bias, jnp.hypot(stderr, error)
         evaluations += fresh.sum()
-    return assembled(active, values, stderr, evaluations, info), stand_in.sound
+    return assembled(active, values, stderr, evaluations, info), surrogate.sound
 
 
 @declare(
     "auto",
-    about=f"{ESTIMATES_SHAPLEY} In a round of up to {MOST_EXACT} clients it is exact.",
+    about=f"{ESTIMATES_SHAPLEY} In a round of up to {_MOST_EXACT} clients it is exact.",
     caveat=f"In larger rounds this method {_PREDICTS}",
     **_FACTS,
 )
@@ -177,7 +175,7 @@ def auto_shapley(
     The options are those of `fv.surrogate_shapley`.
     """
     options: Any = {"refine": refine, "debias": debias, "check": check, "sweeps": sweeps}
-    if _players(game) > MOST_EXACT or len(game.active) > MOST_PLAYERS:
+    if _players(game) > _MOST_EXACT or len(game.active) > MOST_PLAYERS:
         return surrogate_shapley(game, key, **options)
     verdict = {"check_error": np.float32(0)} if check else {}
     return dataclasses.replace(exact_shapley(game), info=verdict | {"trusted": np.True_})
@@ -189,16 +187,16 @@ def _players(game: BaseGame) -> int:
     return max(int(np.asarray(active).sum()), 1) if is_concrete(active) else len(active)
 
 
-def _residuals(game: BaseGame, stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
+def _residuals(game: BaseGame, surrogate: SurrogateGame, masks: Array) -> tuple[Array, Array]:
     """v − ṽ on each coalition, and which of them took a real evaluation."""
-    first, fresh = _fresh(stand_in, masks)
-    return _gaps(game.evaluate(masks, fresh), stand_in.evaluate(masks, fresh), first, fresh), fresh
+    first, fresh = _fresh(surrogate, masks)
+    return _gaps(game.evaluate(masks, fresh), surrogate.evaluate(masks, fresh), first, fresh), fresh
 
 
 @jax.jit
-def _fresh(stand_in: SurrogateGame, masks: Array) -> tuple[Array, Array]:
+def _fresh(surrogate: SurrogateGame, masks: Array) -> tuple[Array, Array]:
     first = estimates.first_occurrences(masks)
-    return first, (first == jnp.arange(len(masks))) & ~stand_in.knows(masks)
+    return first, (first == jnp.arange(len(masks))) & ~surrogate.knows(masks)
 
 
 @jax.jit
@@ -216,7 +214,7 @@ def _pooled_mean(samples: Array, active: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _verdict(
+def _self_check(
     residuals: Array, fresh: Array, values: Array, sound: Array, evaluations: Array
 ) -> tuple[dict[str, Array], Array]:
     """The held-out error in v, as a share of the length of the values; and the new count."""

@@ -11,10 +11,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fedjax_value.clients.whole_run import reader
-from fedjax_value.clients.whole_run.reader import Compact, compacts
+from fedjax_value import migrations
+from fedjax_value.clients.whole_run.reader import Compact, compact, compacts, top_classes
 from fedjax_value.clients.whole_run.study import WholeRunStudy
-from fedjax_value.core import labels, metrics, trees
+from fedjax_value.core import metrics, trees
 from fedjax_value.core.batching import batched_map, map_rows
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
 from fedjax_value.core.labels import logits_of
@@ -32,7 +32,7 @@ from fedjax_value.training.fedavg import FedAvg
 from fedjax_value.training.loop import settings_of
 from fedjax_value.training.methods import declare
 
-MOST_RETRAINED = 12
+_MOST_RETRAINED = 12
 
 
 def outputs_on(fed: FedAvg, x: PyTree) -> Partial:
@@ -45,25 +45,16 @@ def _outputs(objective: Objective, x: PyTree, params: PyTree) -> PyTree:
     return map_rows(lambda rows: logits_of(forward(params, rows)), x, objective.execution)
 
 
-def compact_outputs_on(fed: FedAvg, params: PyTree, x: PyTree, y: Array) -> Partial:
-    """The same for logits that `reader.compact` reduces, to the rivals under `params`."""
-    objective = fed.local.objective
-    return Partial(_compact_outputs, objective, (x, y, _rivals(objective, params, (x, y))))
+def _compact_outputs(objective: Objective, data: Any, params: PyTree) -> Array:
+    """The same, made `compact`. `data` is x, y and the classes to keep."""
+    forward = objective.execution.tuned(objective.model.apply, differentiated=False)
+    return map_rows(lambda r: compact(forward(params, r[0]), *r[1:]), data, objective.execution)
 
 
 @jax.jit
-def _rivals(objective: Objective, params: PyTree, data: Any) -> Array:
-    def of(rows: Any) -> Array:
-        return labels.top_classes(objective.model.apply(params, rows[0]), rows[1], labels.TOP_K)
-
-    return map_rows(of, data, objective.execution)
-
-
-def _compact_outputs(objective: Objective, data: Any, params: PyTree) -> Array:
-    forward = objective.execution.tuned(objective.model.apply, differentiated=False)
-    return map_rows(
-        lambda r: reader.compact(forward(params, r[0]), *r[1:]), data, objective.execution
-    )
+def _top_classes(objective: Objective, params: PyTree, data: Any) -> Array:
+    apply = objective.model.apply
+    return map_rows(lambda r: top_classes(apply(params, r[0]), r[1]), data, objective.execution)
 
 
 def _on_base(measure: Partial, base: PyTree, part: PyTree) -> PyTree:
@@ -74,7 +65,7 @@ class Trainer:
     """Trains coalitions from one first model, and keeps the array that `measure` makes of each.
 
     Seed 0 trains with `key` itself, so everybody together gives the model that `simulate` does.
-    `on_progress(rounds)` is told of further work, in rounds of the whole federation.
+    `on_progress(rounds)` is called with further work, in rounds of the whole federation.
     """
 
     def __init__(
@@ -98,9 +89,9 @@ class Trainer:
         self._done: dict[tuple[int, bytes], tuple[np.ndarray, float, np.ndarray]] = {}
         self.checkpoint = None
         if checkpoint is not None:
-            own = settings_of(fed, self.first, clients, None, {"corrupt": corrupt})
-            own |= {"rounds": rounds, "validation": fingerprint(measure)}
-            self.checkpoint = as_checkpoint(checkpoint).including(**own)
+            config = settings_of(fed, self.first, clients, None, {"corrupt": corrupt})
+            config |= {"rounds": rounds, "validation": fingerprint(measure)}
+            self.checkpoint = as_checkpoint(checkpoint).including(**config)
             archive.claim(folder := Path(self.checkpoint.path), self.checkpoint.config)
             for members, seed, *found in archive.load(folder, "outputs", "samples", "dropped"):
                 self._done[seed, members.tobytes()] = tuple(found)
@@ -184,7 +175,7 @@ def federated_study(
     key: Array,
     *,
     trainings: float,
-    metric: metrics.Metric,
+    metric: Metric,
     seeds: int = 1,
     baseline: float | None = None,
     outputs: str | None = None,
@@ -198,7 +189,8 @@ def federated_study(
     shapes = metrics.output_shapes(fed.local.model, params, x)
     if outputs == "logits" and compacts(metric, shapes, y):
         metrics.check_labels(metric, fed.local.model, params, x, y)
-        measure, held = compact_outputs_on(fed, params, x, y), Compact
+        top = _top_classes(fed.local.objective, params, (x, y))
+        measure, held = Partial(_compact_outputs, fed.local.objective, (x, y, top)), Compact
     else:
         measure, held = outputs_on(fed, x), np.asarray
     trainer = Trainer(fed, params, clients, key, measure, on_progress=on_progress, **training)
@@ -225,7 +217,7 @@ def federated_study(
     return study
 
 
-def _kind(fed: FedAvg, metric: metrics.Metric, params: PyTree, x: PyTree, y: Any) -> str:
+def _kind(fed: FedAvg, metric: Metric, params: PyTree, x: PyTree, y: Any) -> str:
     """What the model's outputs are, going by the metric, then the loss, then the labels."""
     known = [s for s in (metric, fed.local.loss) if s in (*metrics.REGRESSION, *metrics.BUILT_IN)]
     if known[0] in metrics.REGRESSION if known else np.asarray(y).dtype.kind == "f":
@@ -240,9 +232,9 @@ def _kind(fed: FedAvg, metric: metrics.Metric, params: PyTree, x: PyTree, y: Any
 
 def check_retraining(num_clients: int) -> None:
     """Refuse a federation that is too large to retrain for every coalition."""
-    if num_clients > MOST_RETRAINED:
+    if num_clients > _MOST_RETRAINED:
         raise InputError(
-            f"retraining Shapley takes 2^n whole runs and is limited to {MOST_RETRAINED} clients, "
+            f"retraining Shapley takes 2^n whole runs and is limited to {_MOST_RETRAINED} clients, "
             f"not {num_clients}; use value_clients, or --method whole-run"
         )
 
@@ -271,16 +263,12 @@ def retraining_shapley(
     """The exact Shapley value where v(S) is the metric after a whole run with S alone.
 
     It is the estimate of `fv.value_clients` with every coalition trained, and has the same
-    arguments, baseline and errors. There are 2ⁿ runs, so n is at most 12. `on_progress` is told of
-    further rounds, in units of everybody's.
+    arguments, baseline and errors. There are 2ⁿ runs, so n is at most 12. `on_progress` is called
+    with further rounds, in units of everybody's.
     """
     check_retraining(len(clients))
     if checkpoint is not None:
-        checkpoint = as_checkpoint(checkpoint)
-        if Path(checkpoint.path, "trainings.json").exists():
-            text = f"{checkpoint.path} holds scores without outputs, so its runs are trained again"
-            warnings.warn(text, ValuationWarning, stacklevel=2)
-        checkpoint = checkpoint.within("outputs")
+        checkpoint = migrations.retraining_checkpoint(as_checkpoint(checkpoint))
     study = federated_study(
         fed,
         params,

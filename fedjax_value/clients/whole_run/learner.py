@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.clients.whole_run.reader import Reader
-from fedjax_value.clients.whole_run.scoring import LEAST_PROBABILITY
+from fedjax_value.clients.whole_run.reader import LEAST_PROBABILITY, NEEDS_INPUTS, Reader
 from fedjax_value.clients.whole_run.study import TrainingError, WholeRunStudy
 from fedjax_value.core import metrics, trees
 from fedjax_value.core.checks import InputError, ValuationWarning
@@ -92,8 +91,8 @@ class Task:
 
     def _predicted(self, given: Any) -> tuple[np.ndarray, list[Any] | None]:
         """The outputs, and the classes of their columns if those are named."""
-        if self.x is None and _is_model(given):
-            raise InputError("it is a model, which needs the validation inputs: pass x_val=")
+        if self.x is None and (callable(given) or hasattr(given, "predict")):
+            raise InputError(NEEDS_INPUTS)
         if self.kind != "values" and hasattr(given, "classes_"):
             found = _probabilities(given, self.x)
             found = np.log(np.maximum(found, LEAST_PROBABILITY)) if self.kind == "logits" else found
@@ -106,9 +105,9 @@ class Task:
             given = Reader(self.x, self.y, self.metric, "values")(given)
         titles = None
         if hasattr(given, "iloc"):
-            if not _counts(given.index) and _same_rows(given.index, self.index):
+            if not _is_default(given.index) and _same_rows(given.index, self.index):
                 given = given.loc[self.index]
-            if given.ndim == 2 and given.shape[1] > 1 and not _counts(given.columns):
+            if given.ndim == 2 and given.shape[1] > 1 and not _is_default(given.columns):
                 known = set(self.classes or range(int(self.y.max()) + 1))
                 titles = given.columns.tolist() if known.issuperset(given.columns) else None
         if given is None:
@@ -125,9 +124,9 @@ class Task:
         if self.classes is None and all(isinstance(n, int | float) and n >= 0 for n in labels):
             return np.array(labels, int)
         places = {label: place for place, label in enumerate(self.classes or ())}
-        for label in (label for label in labels if label not in places):
+        if unknown := [label for label in labels if label not in places]:
             raise InputError(
-                f"{whose} has the class {label!r}, which is not among "
+                f"{whose} has the class {unknown[0]!r}, which is not among "
                 f"{self.classes or np.unique(self.y).tolist()!r:.100}: list them all in classes="
             )
         return np.array([places[label] for label in labels])
@@ -150,10 +149,6 @@ def _array(given: Any) -> np.ndarray:
     return np.array(array.tolist()) if array.dtype == object else array
 
 
-def _is_model(given: Any) -> bool:
-    return callable(given) or hasattr(given, "predict")
-
-
 def _probabilities(model: Any, x: Any) -> np.ndarray:
     """A scikit-learn classifier's, with a column for each of its `classes_`."""
     from scipy.special import softmax  # Slow to import.
@@ -166,7 +161,7 @@ def _probabilities(model: Any, x: Any) -> np.ndarray:
     return softmax(np.column_stack([0 * scores, scores]) if scores.ndim == 1 else scores, 1)
 
 
-def _counts(index: Any) -> bool:
+def _is_default(index: Any) -> bool:
     """Whether it is the 0, 1, … that pandas gives by default, and so names nothing."""
     return index.tolist() == [*range(len(index))]
 
@@ -221,7 +216,7 @@ class LearnerStudy(WholeRunStudy):
         for seed in range(self.seeds):
             while len(wanted := self.ask(seed=seed)):
                 names = ([self.ids[place] for place in np.flatnonzero(mask)] for mask in wanted)
-                jobs = [_job(train, own, seed, self.seeds) for own in names]
+                jobs = [_job(train, group, seed, self.seeds) for group in names]
                 failures: list[TrainingError] = []
                 for number, result in _finished(jobs, executor, failures):
                     try:
@@ -229,19 +224,14 @@ class LearnerStudy(WholeRunStudy):
                         on_progress(wanted[number] @ self.sizes / self.sizes.sum())
                     except TrainingError as error:
                         failures.append(error)
-                for first in failures[:1]:  # Made anew, to count the trainings that ended later.
+                if failures:  # The error is made anew, to count the trainings that ended later.
+                    first = failures[0]
                     raise self._failure(first.members, first.cause) from first.__cause__
 
     def _enter(self, members: np.ndarray, result: Callable[[], Any], seed: int) -> None:
-        doing = "train"
-        try:
-            given, doing = result(), "its model"
-            found = self.task.outputs(given, self.kind if self._scorer else None)
-        except Exception as error:  # The user's code can raise anything.
-            ours = isinstance(error, InputError) and doing != "train"
-            cause = str(error) if ours else f"{doing} raised {type(error).__name__}: {error}"
-            raise self._failure(members, cause) from error
-        self.tell(members, found, seed=seed)
+        given, earlier = self._attempt(members, result), self.kind if self._scorer else None
+        read = functools.partial(self.task.outputs, given, earlier)
+        self.tell(members, self._attempt(members, read, "its model"), seed=seed)
 
 
 def _job(train: Any, names: list[Any], seed: int, seeds: int) -> functools.partial:

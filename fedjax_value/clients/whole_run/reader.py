@@ -1,4 +1,8 @@
-"""From whatever a training gives to one array, which is small even for a vocabulary's logits."""
+"""Reading a learner's labels and outputs, from whatever form they come in.
+
+A classifier's outputs are held as logits with a column for each class. A vocabulary's would be too
+many, so those are made compact.
+"""
 
 import dataclasses
 import functools
@@ -12,12 +16,46 @@ import numpy as np
 from jaxtyping import Array
 
 from fedjax_value.core import labels, metrics, model, trees
-from fedjax_value.core.checks import InputError, check_samples
+from fedjax_value.core.checks import InputError, check_choice, check_samples
+from fedjax_value.core.metrics import Metric
 from fedjax_value.core.trees import PyTree
 from fedjax_value.models.host import is_a
 
+LEAST_PROBABILITY = 1e-15
+"""A smaller probability counts as this much, so that a class that was never seen has a loss."""
+
+NEEDS_INPUTS = "it is a model, which needs the validation inputs: pass x_val="
 # Logits of over so many numbers are made compact, and a model gives at most so many at a time.
 _MOST_HELD, _MOST_AT_ONCE, _MOST_ROWS = 2**20, 2**24, 256
+
+
+def checked_labels(y_val: Any, kind: str, metric: Metric) -> np.ndarray:
+    """The labels as an array. Raises if they, the kind of outputs and the metric don't agree."""
+    check_choice("outputs", kind, ("logits", "probabilities", "values"))
+    if not callable(metric):
+        raise InputError(f"metric is a function (outputs, y), such as fv.accuracy, not {metric!r}")
+    metrics.check_order(metric)
+    y, name = np.asarray(y_val), metrics.name_of(metric)
+    if y.dtype.kind not in "biuf" or y.ndim == 0 or len(y) < 2:
+        raise InputError(
+            "y_val must be an array of two or more numbers; number the classes from 0, in the "
+            "order of the outputs' columns"
+        )
+    if not np.isfinite(y).all():
+        raise InputError("y_val holds a number that is not finite")
+    if kind == "values" and metric in metrics.BUILT_IN:
+        raise InputError(f"{name} is for classes: for a regression, pass metric=fv.r_squared")
+    if kind != "values" and metric in (metrics.r_squared, metrics.negative_squared_error):
+        raise InputError(f'{name} is for a regression: pass outputs="values"')
+    if kind != "values" and (y % 1 != 0).any():
+        raise InputError(
+            f'{kind} need class numbers from 0 in y_val; for a regression, pass outputs="values"'
+        )
+    if metric is metrics.auroc:
+        metrics.check_two_classes(y)
+    if kind == "values":
+        return y.astype(np.float32)
+    return (y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y).astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +65,10 @@ class Compact:
     logits: np.ndarray
 
 
-def compacts(metric: metrics.Metric, outputs: Any, y: Any) -> bool:
+top_classes = jax.jit(functools.partial(labels.top_classes, count=labels.TOP_K))
+
+
+def compacts(metric: Metric, outputs: Any, y: Any) -> bool:
     """Whether logits of this shape are large, and the metric needs few of them."""
     shape = labels.logits_of(outputs).shape
     large = metric in metrics.REDUCED and math.prod(shape) > _MOST_HELD
@@ -35,13 +76,72 @@ def compacts(metric: metrics.Metric, outputs: Any, y: Any) -> bool:
 
 
 @jax.jit
-def compact(outputs: Any, y: Any, rivals: Array) -> Array:
-    """Logits for the label, each rival, the likeliest other class, and all the rest together."""
-    leads = labels.logit_gaps(outputs, y, rivals)
-    largest, summed = leads[..., -2:-1], leads[..., -1:]
+def compact(outputs: Any, y: Any, top: Array) -> Array:
+    """Logits for the label, each `top` class, the likeliest other one, and the rest together."""
+    gaps = labels.logit_gaps(outputs, y, top)
+    largest, summed = gaps[..., -2:-1], gaps[..., -1:]
     gap = jnp.minimum(jnp.nan_to_num(largest - summed), -1e-7)
     rest = summed + jnp.log(-jnp.expm1(gap))
-    return jnp.concatenate([jnp.zeros_like(rest), leads[..., :-1], rest], -1)
+    return jnp.concatenate([jnp.zeros_like(rest), gaps[..., :-1], rest], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What a learner gives: outputs of this kind and shape, for labels of that shape."""
+
+    kind: str
+    shape: tuple[int, ...]
+    labels: tuple[int, ...]
+    compact: bool = False
+
+    def read(self, given: np.ndarray | Compact, y: np.ndarray) -> np.ndarray:
+        """The outputs as they are held. Raises for those that cannot be this form's."""
+        outputs = given.logits if isinstance(given, Compact) else given
+        if outputs.shape != self.shape:
+            hint = "; give a column for every class, seen or not" * (self.kind != "values")
+            raise InputError(f"its outputs have shape {outputs.shape}, not {self.shape}{hint}")
+        if outputs.shape[:1] != y.shape[:1]:
+            raise InputError(
+                f"its outputs have shape {outputs.shape}, for {len(y)} validation rows"
+            )
+        single = self.kind != "values" and self._single
+        # A class that is ruled out may have a logit of −inf, but not every class of a row.
+        ruled_out = np.isneginf(outputs) & (self.kind == "logits" and not single)
+        if not (np.isfinite(outputs) | ruled_out).all() or ruled_out.all(-1).any():
+            raise InputError("its outputs hold NaN or an infinity")
+        if self.kind == "values" or self.compact:
+            return outputs.astype(np.float32)
+        if single:
+            labels.check(outputs, y)
+            one = outputs.reshape(y.shape)
+            outputs = np.stack([1 - one if self.kind == "probabilities" else 0 * one, one], -1)
+        if self.kind == "probabilities":
+            if outputs.min() < -1e-6 or np.abs(outputs.sum(-1) - 1).max() > 0.02:
+                raise InputError("its probabilities must be at least 0, and sum to 1 in each row")
+            outputs = np.log(np.maximum(outputs, LEAST_PROBABILITY))
+        if outputs.shape[:-1] != y.shape:
+            raise InputError(f"its outputs have shape {self.shape}, for labels of shape {y.shape}")
+        metrics.check_label_range(outputs, y)
+        return outputs.astype(np.float32)
+
+    def given(self, held: Any) -> Any:
+        """The inverse of `read`, for a metric that was written for the learner's own outputs."""
+        if self.kind == "values":
+            return held
+        if self.kind == "probabilities":
+            held = jnp.exp(held)
+            return held[..., 1].reshape(self.shape) if self._single else held
+        return (held[..., 1] - held[..., 0]).reshape(self.shape) if self._single else held
+
+    @property
+    def _single(self) -> bool:
+        """Whether a label has one number, for class 1 of two."""
+        return self.shape in (self.labels, (*self.labels, 1))
+
+    @property
+    def several(self) -> bool:
+        """Whether each row answers several questions with yes or no."""
+        return self.kind != "values" and self._single and len(self.labels) == 2
 
 
 class Reader:
@@ -49,13 +149,13 @@ class Reader:
 
     Attributes:
         kind: The kind of outputs. Unless it was declared, the first ones tell.
-        rivals: Those of `compact`: the starting model's, or with none the commonest classes.
+        top: The classes that `compact` keeps: the starting model's best, or else the commonest.
     """
 
-    def __init__(self, x: PyTree, y: np.ndarray, metric: metrics.Metric, kind: str | None) -> None:
+    def __init__(self, x: PyTree, y: np.ndarray, metric: Metric, kind: str | None) -> None:
         self.x, self.y, self.metric, self.kind = x, y, metric, kind or "logits"
-        self.rivals: np.ndarray | None = None
-        self._undeclared = self._in_doubt = kind is None
+        self.top: np.ndarray | None = None
+        self._undeclared = self._ambiguous = kind is None
         if x is not None:
             self.x = trees.to_numpy(x)
             check_samples("the validation set", self.x, y)
@@ -76,35 +176,43 @@ class Reader:
         size = min(max(_MOST_AT_ONCE // max(math.prod(shape[1:]), 1), 1), _MOST_ROWS)
         slices = [slice(start, start + size) for start in range(0, len(self.y), size)]
         whole = jax.ShapeDtypeStruct(shape, np.float32)
-        if self._in_doubt and math.prod(shape) > _MOST_HELD:
-            self._settle(predict(slices[0]), math.prod(shape), is_joint)
+        if self._ambiguous and math.prod(shape) > _MOST_HELD:
+            self._infer_kind(predict(slices[0]), math.prod(shape), is_joint)
         if not (self.kind == "logits" and compacts(self.metric, whole, self.y)):
             found = np.concatenate([*map(predict, slices)]) if callable(given) else _numbers(given)
-            if self._in_doubt:
-                self._settle(found, found.size, is_joint)
+            if self._ambiguous:
+                self._infer_kind(found, found.size, is_joint)
             return found.astype(float)
 
         labels.check(whole, self.y)
-        if self.rivals is None and not is_start:
+        if self.top is None and not is_start:
             counts = np.bincount(self.y[self.y >= 0], minlength=shape[-1]).astype("f4")
             common = (np.broadcast_to(counts, (*self.y[r].shape, shape[-1])) for r in slices)
-            self.rivals = np.concatenate([*map(_rivals, common, (self.y[r] for r in slices))])
-        parts, rivals = [], []
+            self.top = np.concatenate([*map(top_classes, common, (self.y[r] for r in slices))])
+        parts, top = [], []
         for rows in slices:
             outputs, y = predict(rows), self.y[rows]
-            rivals.append(_rivals(outputs, y) if self.rivals is None else self.rivals[rows])
-            parts.append(np.asarray(compact(outputs, y, rivals[-1])))
-        self.rivals = np.concatenate(rivals)
+            top.append(top_classes(outputs, y) if self.top is None else self.top[rows])
+            parts.append(np.asarray(compact(outputs, y, top[-1])))
+        self.top = np.concatenate(top)
         return Compact(np.concatenate(parts))
 
-    def _settle(self, outputs: np.ndarray, size: int, is_joint: bool) -> None:
+    def form(self, given: np.ndarray | Compact) -> Form:
+        """That of some outputs which this has read."""
+        if not isinstance(given, Compact):
+            return Form(self.kind, given.shape, self.y.shape)
+        if self.metric not in metrics.REDUCED:
+            raise InputError("its outputs were reduced, which suits accuracy and the loss only")
+        return Form(self.kind, given.logits.shape, self.y.shape, compact=True)
+
+    def _infer_kind(self, outputs: np.ndarray, size: int, is_joint: bool) -> None:
         """Rows that sum to 1 are probabilities. Other numbers between 0 and 1 may be either."""
         one_logit = size == self.y.size
         found = model.activation_of(outputs, one_logit)
         if self._undeclared and found == model.SOFTMAX:
             self.kind, found = "probabilities", None
         bounded = found in (model.SIGMOID, model.SOFTMAX)
-        self._undeclared, self._in_doubt = False, bounded or not outputs.any()
+        self._undeclared, self._ambiguous = False, bounded or not outputs.any()
         if bounded and is_joint and metrics.needs_logits(self.metric, one_logit):
             raise InputError(
                 "its outputs all lie between 0 and 1, as a sigmoid's do, so they may be no logits: "
@@ -113,7 +221,7 @@ class Reader:
 
     def _predictor(self, model: Any) -> Callable[[slice], np.ndarray]:
         if self.x is None:
-            raise InputError("it is a model, which needs the validation inputs: pass x_val=")
+            raise InputError(NEEDS_INPUTS)
         if is_a(model, "torch.Module"):
             from fedjax_value.models.torch import Network  # PyTorch is an extra.
 
@@ -127,9 +235,6 @@ class Reader:
             return _numbers(labels.logits_of(outputs))
 
         return predict
-
-
-_rivals = jax.jit(functools.partial(labels.top_classes, count=labels.TOP_K))
 
 
 def _numbers(outputs: Any) -> np.ndarray:

@@ -1,11 +1,7 @@
-"""A learner's validation outputs: checking them, scoring them, and what each row adds to that.
+"""Scoring a learner's validation outputs, and what each row adds to a score."""
 
-Classifiers' outputs are held as logits with a column for each class, whatever form they came in.
-"""
-
-import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,15 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.clients.whole_run.reader import Compact
-from fedjax_value.core import labels, metrics, trees
+from fedjax_value.clients.whole_run.reader import LEAST_PROBABILITY, Form
+from fedjax_value.core import metrics, trees
 from fedjax_value.core.batching import power_of_two
-from fedjax_value.core.checks import InputError, check_choice
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.metrics import Metric, scored
-
-KINDS = ("logits", "probabilities", "values")
-LEAST_PROBABILITY = 1e-15
-"""A smaller probability counts as this much, so that a class that was never seen has a loss."""
 
 # A metric that takes no weights is also scored on so many random halves of the rows.
 _HALVES = 16
@@ -29,94 +21,6 @@ _HALVES = 16
 _FAR = 100
 # Models are scored in chunks of about this many outputs.
 _CHUNK_NUMBERS = 2**20
-
-
-def checked_labels(y_val: Any, kind: str, metric: Metric) -> np.ndarray:
-    """The labels as an array. Raises if they, the kind of outputs and the metric don't agree."""
-    check_choice("outputs", kind, KINDS)
-    if not callable(metric):
-        raise InputError(f"metric is a function (outputs, y), such as fv.accuracy, not {metric!r}")
-    metrics.check_order(metric)
-    y, name = np.asarray(y_val), metrics.name_of(metric)
-    if y.dtype.kind not in "biuf" or y.ndim == 0 or len(y) < 2:
-        raise InputError(
-            "y_val must be an array of two or more numbers; number the classes from 0, in the "
-            "order of the outputs' columns"
-        )
-    if not np.isfinite(y).all():
-        raise InputError("y_val holds a number that is not finite")
-    if kind == "values" and metric in metrics.BUILT_IN:
-        raise InputError(f"{name} is for classes: for a regression, pass metric=fv.r_squared")
-    if kind != "values" and metric in (metrics.r_squared, metrics.negative_squared_error):
-        raise InputError(f'{name} is for a regression: pass outputs="values"')
-    if kind != "values" and (y % 1 != 0).any():
-        raise InputError(
-            f'{kind} need class numbers from 0 in y_val; for a regression, pass outputs="values"'
-        )
-    if metric is metrics.auroc:
-        metrics.check_two_classes(y)
-    if kind == "values":
-        return y.astype(np.float32)
-    return (y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y).astype(np.int32)
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """What a learner gives: one of `KINDS`, in an array of this shape, for labels of that."""
-
-    kind: str
-    shape: tuple[int, ...]
-    labels: tuple[int, ...]
-    compact: bool = False
-
-    def read(self, given: np.ndarray | Compact, y: np.ndarray) -> np.ndarray:
-        """The outputs as they are held. Raises for those that cannot be this form's."""
-        outputs = given.logits if isinstance(given, Compact) else given
-        if outputs.shape != self.shape:
-            hint = "; give a column for every class, seen or not" * (self.kind != "values")
-            raise InputError(f"its outputs have shape {outputs.shape}, not {self.shape}{hint}")
-        if outputs.shape[:1] != y.shape[:1]:
-            raise InputError(
-                f"its outputs have shape {outputs.shape}, for {len(y)} validation rows"
-            )
-        single = self.kind != "values" and self._single
-        # A class that is ruled out may have a logit of −inf, but not every class of a row.
-        ruled_out = np.isneginf(outputs) & (self.kind == "logits" and not single)
-        if not (np.isfinite(outputs) | ruled_out).all() or ruled_out.all(-1).any():
-            raise InputError("its outputs hold NaN or an infinity")
-        if self.kind == "values" or self.compact:
-            return outputs.astype(np.float32)
-        if single:
-            labels.check(outputs, y)
-            one = outputs.reshape(y.shape)
-            outputs = np.stack([1 - one if self.kind == "probabilities" else 0 * one, one], -1)
-        if self.kind == "probabilities":
-            if outputs.min() < -1e-6 or np.abs(outputs.sum(-1) - 1).max() > 0.02:
-                raise InputError("its probabilities must be at least 0, and sum to 1 in each row")
-            outputs = np.log(np.maximum(outputs, LEAST_PROBABILITY))
-        if outputs.shape[:-1] != y.shape:
-            raise InputError(f"its outputs have shape {self.shape}, for labels of shape {y.shape}")
-        metrics.check_label_range(outputs, y)
-        return outputs.astype(np.float32)
-
-    def given(self, held: Any) -> Any:
-        """The inverse of `read`, for a metric that was written for the learner's own outputs."""
-        if self.kind == "values":
-            return held
-        if self.kind == "probabilities":
-            held = jnp.exp(held)
-            return held[..., 1].reshape(self.shape) if self._single else held
-        return (held[..., 1] - held[..., 0]).reshape(self.shape) if self._single else held
-
-    @property
-    def _single(self) -> bool:
-        """Whether a label has one number, for class 1 of two."""
-        return self.shape in (self.labels, (*self.labels, 1))
-
-    @property
-    def several(self) -> bool:
-        """Whether each row answers several questions with yes or no."""
-        return self.kind != "values" and self._single and len(self.labels) == 2
 
 
 class Scorer:
@@ -127,14 +31,15 @@ class Scorer:
     infinitesimal jackknife). Any other's are its changes on random halves of the rows.
     """
 
-    def __init__(self, metric: Metric, form: Form, y_val: Any, first: Any, rng: Any) -> None:
-        """`y_val` is as the user gave it, and `first` is some model's outputs."""
-        y, given = checked_labels(y_val, form.kind, metric), np.asarray(y_val)
+    def __init__(
+        self, metric: Metric, form: Form, y: np.ndarray, given: np.ndarray, first: Any, rng: Any
+    ) -> None:
+        """`y` is `checked_labels` of those that were `given`. `first` is some model's outputs."""
         self._labels, self._centre = y, None
         if form.kind == "values":
             given = given.astype(float)
             y, self._centre = _centred(given, first)
-        # In compact logits, the label's own comes first.
+        # In compact logits, the label's comes first.
         self.metric, self.form, self.y = metric, form, np.minimum(y, 0) if form.compact else y
         self._given = given
         self.built_in = any(named.metric is metric for named in metrics.METRICS.values())
@@ -174,15 +79,39 @@ class Scorer:
         values = np.asarray(values, float)
         return values, (np.asarray(parts, float) - values[:, None]) / _HALVES**0.5
 
-    def chunks(self, count: int, most: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Indices below `count` in chunks of one length, and how many of each are not padding."""
-        numbers = max(int(np.prod(self.form.shape)), 1)
+    def table(
+        self, outputs: Callable[[np.ndarray], Any], weights: np.ndarray, most: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A score for each column of `weights`, and `weights @` the deviations.
+
+        `outputs(columns)` gives their models' outputs. They are scored in chunks of one length,
+        which is chosen for `most` models.
+        """
+        numbers, count = max(int(np.prod(self.form.shape)), 1), weights.shape[1]
         size = min(power_of_two(most), power_of_two(max(_CHUNK_NUMBERS // numbers, 1)), 1024)
         size = size if self.built_in or self._traceable else 1
+        table, total = np.empty(count), np.zeros(())
         for start in range(0, count, size):
-            yield np.minimum(start + np.arange(size), count - 1), min(size, count - start)
+            padded, chunk = (
+                np.minimum(start + np.arange(size), count - 1),
+                slice(start, start + size),
+            )
+            values, deviations = self(jnp.asarray(outputs(padded)))
+            table[chunk] = values[: count - start]
+            total = total + weights[:, chunk].astype(np.float32) @ deviations[: count - start]
+        return table, total
 
-    def best_guess(self, like: np.ndarray) -> np.ndarray:
+    def baseline(self, like: np.ndarray, start: np.ndarray | None) -> tuple[str, float, np.ndarray]:
+        """The better of a constant guess and the `start`: its name, score and deviations."""
+        models = {"the best constant guess": self._best_guess(like), "the starting model": start}
+        held = {name: outputs for name, outputs in models.items() if outputs is not None}
+        scores = {name: self.value(outputs) for name, outputs in held.items()}
+        if not (finite := [name for name, score in scores.items() if np.isfinite(score)]):
+            raise InputError("the metric is not finite for a constant guess: pass baseline=")
+        best = max(finite, key=scores.__getitem__)
+        return best, scores[best], self(held[best][None])[1][0]
+
+    def _best_guess(self, like: np.ndarray) -> np.ndarray:
         """The outputs of the best model that says the same of every row."""
         if self.form.compact:
             return _compact_guess(self._labels, like.shape[-1])
@@ -209,7 +138,7 @@ class Scorer:
         return np.stack([*map(shares, self.y.T)]) if self.form.several else shares(self.y)
 
     def _built_in_form(self, held: Any) -> Any:
-        """Several labels a row are told from tokens by their having one logit each."""
+        """Several labels a row differ from tokens in having one logit each."""
         if self.form.compact and self.metric is metrics.accuracy:
             return held[..., :-1]  # The last is many classes together.
         return held[..., 1] - held[..., 0] if self.form.several else held
@@ -241,8 +170,8 @@ def _centred(y: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray
     centre = y.mean(0)
     if not (np.abs(centre) > _FAR * y.std(0)).any():
         return y.astype(np.float32), None
-    own = centre.reshape(outputs.shape[1:]) if outputs.size == y.size else outputs.mean(0)
-    return (y - centre).astype(np.float32), own
+    shift = centre.reshape(outputs.shape[1:]) if outputs.size == y.size else outputs.mean(0)
+    return (y - centre).astype(np.float32), shift
 
 
 def _compact_guess(y: np.ndarray, width: int) -> np.ndarray:

@@ -11,15 +11,84 @@ It is small dense algebra with a good deal of cancellation, so it runs on the ho
 """
 
 import dataclasses
+import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from fedjax_value.clients.design import Design
+from fedjax_value.clients.regression import Design, design
+from fedjax_value.data.partitions import generator
 
 # The variances of the walk and of the noise. The spline's is 1, for everybody with equal weights.
 _WALK, _NOISE = 0.1, 0.003
 # Covariances are worked out so many at a time, to stay in the cache.
 _BLOCK = 2**18
+# The surrogate is scored on so many coalitions, or on so many for each client if that is more.
+_DESIGN, _DESIGN_EACH = 4096, 80
+_MOST_PLANNED = 2048
+
+
+class Planner:
+    """Which coalitions to train, for a budget of so many `trainings` of everybody.
+
+    Attributes:
+        needed: Everybody, whose outputs are sure to have every class, and then each client alone.
+    """
+
+    def __init__(self, sizes: np.ndarray, trainings: float, key: Array) -> None:
+        count, self.sizes, self.trainings, self.key = len(sizes), sizes, trainings, key
+        self.needed = np.vstack([np.ones(count, bool), np.eye(count, dtype=bool)])[: 2**count - 1]
+        self._affords_all = trainings >= 2 ** (count - 1)
+        self._solos, self._classes = [np.zeros(0)] * count, False
+        self._spline: Spline | None = None
+        self._plan: np.ndarray | None = None
+
+    def enter(self, client: int, outputs: np.ndarray, classes: bool) -> None:
+        """Take a lone client's outputs, which for `classes` are logits."""
+        self._solos[client], self._classes, self._spline, self._plan = outputs, classes, None, None
+
+    @functools.cached_property
+    def design(self) -> Design:
+        """The coalitions that the values are computed from."""
+        count = len(self.sizes)
+        most = 2**count if self._affords_all else max(_DESIGN, _DESIGN_EACH * count)
+        return design(count, most, generator(self.key))
+
+    @property
+    def spline(self) -> "Spline":
+        """The process, once every lone client has been entered."""
+        if self._spline is None:
+            solos = np.stack(self._solos)
+            rows = np.array(_roots(solos) if self._classes else solos, float).reshape(
+                len(solos), -1
+            )
+            rows -= rows.mean(0)
+            self._spline = Spline(self.sizes, rows @ rows.T, self.design)
+        return self._spline
+
+    def further(self, trained: np.ndarray) -> np.ndarray:
+        """The coalitions beyond the needed ones. Their order in `trained` changes nothing."""
+        sizes = self.design.masks.sum(1)
+        if self._affords_all:
+            return self.design.masks[(sizes > 1) & (sizes < len(self.sizes))]
+        if self._plan is None:
+            self._plan = self._after(trained[:0])
+        if {*map(bytes, trained)} <= {*map(bytes, self._plan)}:
+            return self._plan
+        return np.concatenate([trained, self._after(trained)])
+
+    def _after(self, trained: np.ndarray) -> np.ndarray:
+        known = np.concatenate([self.needed[:1], trained])
+        left = (self.trainings - 1) * self.sizes.sum() - (known @ self.sizes).sum()
+        return self.spline.plan(known, left, max(_MOST_PLANNED - len(trained), 0))
+
+
+@jax.jit
+def _roots(logits: Array) -> Array:
+    """The square roots of the probabilities, between which distance is Hellinger's."""
+    return jnp.exp(jax.nn.log_softmax(logits) / 2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,9 +124,9 @@ class Spline:
         self._rows = {mask.tobytes(): row for row, mask in enumerate(design.masks)}
         noisy = _NOISE * design.fractions * (design.masks.sum(1) > 1)
         # How the values covary with each of the design's coalitions, and with each other.
-        self._noise_reach = design.weights * noisy
-        self._reach = self._against_design(self._points) + self._noise_reach
-        self._prior = self._reach @ design.weights.T
+        self._noise_cross = design.weights * noisy
+        self._cross = self._against_design(self._points) + self._noise_cross
+        self._prior = self._cross @ design.weights.T
 
     def rows(self, masks: np.ndarray) -> np.ndarray:
         """Where each coalition stands in the design, or -1."""
@@ -77,17 +146,17 @@ class Spline:
         self, known: np.ndarray, precision: np.ndarray, to: np.ndarray | None = None
     ) -> np.ndarray:
         """How much of each known coalition's residual each of `to`, or of the design, inherits."""
-        points, heirs = self._locate(known), self._points if to is None else self._locate(to)
-        blocks = _blocks(len(heirs.weights), len(known))
-        parts = (_covariance(heirs[rows], points) @ precision for rows in blocks)
+        points, targets = self._locate(known), self._points if to is None else self._locate(to)
+        blocks = _blocks(len(targets.weights), len(known))
+        parts = (_covariance(targets[rows], points) @ precision for rows in blocks)
         return np.concatenate([part.astype(np.float32) for part in parts])
 
     def uncertainty(self, known: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """The covariance of the Shapley values once `known` has been trained."""
         rows = self.rows(known)
-        reach = self._against_design(self._locate(known))
-        reach += np.where(rows >= 0, self._noise_reach[:, rows], 0)
-        spectrum, basis = np.linalg.eigh(self._prior - reach @ precision @ reach.T)
+        cross = self._against_design(self._locate(known))
+        cross += np.where(rows >= 0, self._noise_cross[:, rows], 0)
+        spectrum, basis = np.linalg.eigh(self._prior - cross @ precision @ cross.T)
         return basis * np.maximum(spectrum, 0) @ basis.T
 
     def plan(self, known: np.ndarray, samples: float, most: int) -> np.ndarray:
@@ -104,17 +173,17 @@ class Spline:
         factor = np.empty((len(known) + most, len(masks)))
         root = np.linalg.cholesky(self.precision(known)).T
         factor[: len(known)] = root @ _covariance(self._locate(known), points)
-        told = root @ self._against_design(self._locate(known)).T
-        reach = self._reach - told.T @ factor[: len(known)]
-        own = 2 * (points.pins * points.weights).sum(1) + points.pooling + _NOISE
-        variances, chosen = own - (factor[: len(known)] ** 2).sum(0), []
-        while len(chosen) < most and (fitting := free & (costs <= samples)).any():
-            gains = np.einsum("ij,ij->j", reach, reach) / np.maximum(variances, _NOISE) / costs
-            best, used = np.where(fitting, gains, -1).argmax(), len(known) + len(chosen)
+        explained = root @ self._against_design(self._locate(known)).T
+        cross = self._cross - explained.T @ factor[: len(known)]
+        prior = 2 * (points.pins * points.weights).sum(1) + points.pooling + _NOISE
+        variances, chosen = prior - (factor[: len(known)] ** 2).sum(0), []
+        while len(chosen) < most and (affordable := free & (costs <= samples)).any():
+            gains = np.einsum("ij,ij->j", cross, cross) / np.maximum(variances, _NOISE) / costs
+            best, used = np.where(affordable, gains, -1).argmax(), len(known) + len(chosen)
             spread = np.sqrt(max(variances[best], _NOISE))
             explained = factor[:used, best] @ factor[:used]
             factor[used] = (_covariance(points[[best]], points)[0] - explained) / spread
-            reach -= np.outer(reach[:, best] / spread, factor[used])
+            cross -= np.outer(cross[:, best] / spread, factor[used])
             variances -= factor[used] ** 2
             free[best], samples = False, samples - costs[best]
             chosen.append(best)
@@ -130,10 +199,10 @@ class Spline:
 
     def _against_design(self, points: _Points) -> np.ndarray:
         """The covariance of the Shapley values with each of `points`, noise aside."""
-        weights, own = self.design.weights, self._points
-        linear = weights @ own.pins @ points.weights.T + weights @ own.weights @ points.pins.T
-        blocks = _blocks(len(points.weights), len(own.weights))
-        return linear + np.hstack([weights @ _curved(own, points[rows]) for rows in blocks])
+        weights, sample = self.design.weights, self._points
+        linear = weights @ sample.pins @ points.weights.T + weights @ sample.weights @ points.pins.T
+        blocks = _blocks(len(points.weights), len(sample.weights))
+        return linear + np.hstack([weights @ _curved(sample, points[rows]) for rows in blocks])
 
 
 def _covariance(first: _Points, second: _Points) -> np.ndarray:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fedjax_value.clients.design import Design, design
-from fedjax_value.clients.whole_run import fitting, verdicts
-from fedjax_value.clients.whole_run.reader import Compact, Reader
-from fedjax_value.clients.whole_run.scoring import Form, Scorer, checked_labels
-from fedjax_value.clients.whole_run.spline import Spline
+from fedjax_value.clients.whole_run import verdicts
+from fedjax_value.clients.whole_run.reader import Compact, Reader, checked_labels
+from fedjax_value.clients.whole_run.scoring import Scorer
+from fedjax_value.clients.whole_run.spline import Planner
+from fedjax_value.clients.whole_run.surrogate import Fit, Surrogate, exact_fit
 from fedjax_value.core import trees
 from fedjax_value.core.checks import InputError, ValuationWarning, check_count
-from fedjax_value.core.metrics import REDUCED, REGRESSION, Metric, accuracy
+from fedjax_value.core.metrics import REGRESSION, Metric, accuracy
 from fedjax_value.core.records import Id, Roster
 from fedjax_value.core.round import Estimate
 from fedjax_value.data.partitions import generator
@@ -29,11 +29,9 @@ from fedjax_value.training import archive
 from fedjax_value.training.checkpoint import Checkpoint, as_checkpoint, fingerprint
 from fedjax_value.training.methods import declare
 
-MOST_CLIENTS = 200
-# The most clients for which every coalition is trained; the most further coalitions in a plan.
-_MOST_EXACT, _MOST_PLANNED = 16, 2048
-# The stand-in is scored on so many coalitions, or on so many for each client if that is more.
-_DESIGN, _DESIGN_EACH = 4096, 80
+_MOST_CLIENTS = 200
+# The most clients for which every coalition is trained.
+_MOST_EXACT = 16
 
 
 class TrainingError(InputError):
@@ -85,9 +83,9 @@ def check_study(num_clients: int, trainings: Any, name: str = "trainings") -> No
             f"{name} must be a number of at least 2, not {trainings!r}: every client alone costs "
             "one training, and everybody together another"
         )
-    if num_clients > MOST_CLIENTS:
+    if num_clients > _MOST_CLIENTS:
         raise InputError(
-            f"whole-run values are limited to {MOST_CLIENTS} clients, not {num_clients}; "
+            f"whole-run values are limited to {_MOST_CLIENTS} clients, not {num_clients}; "
             "value them in groups"
         )
     if num_clients > _MOST_EXACT and trainings >= 2 ** (num_clients - 1):
@@ -156,11 +154,17 @@ class WholeRunStudy:
         self._active = self.sizes > 0
         self._sizes = self.sizes[self._active]
         check_study(len(self._sizes), trainings)
-        _check_baseline(baseline)
+        number = np.asarray(0 if baseline is None else baseline)
+        if number.shape or number.dtype.kind not in "iuf" or not np.isfinite(number):
+            raise InputError(
+                "baseline is the score with nobody's data, one finite number, not "
+                f"{baseline!r:.40}; for a starting model's outputs, pass start="
+            )
         self.trainings, self.metric, self.kind = trainings, metric, outputs
         self.baseline, self.baseline_is = baseline, ""
         self.seeds, self._key = check_count("seeds", seeds), jnp.asarray(key)
-        self._told: list[dict[bytes, np.ndarray]] = [{} for _ in range(self.seeds)]
+        self._planner = Planner(self._sizes, trainings, self._key)
+        self._outputs: list[dict[bytes, np.ndarray]] = [{} for _ in range(self.seeds)]
         self._scorer: Scorer | None = None
         self._folder, self._start = None, None
         self._reader = Reader(x_val, self.y, metric, declared)
@@ -172,19 +176,19 @@ class WholeRunStudy:
                 raise InputError(f"the starting model: {error}") from None
         if checkpoint is not None:
             where = as_checkpoint(checkpoint)
-            own = {"sizes": self.sizes.tolist(), "ids": self.ids, "y_val": fingerprint(self.y)}
-            own |= {"the starting model's rivals": fingerprint(self._reader.rivals)}
-            archive.claim(Path(where.path), own | {"outputs": outputs, **where.config})
-            for members, seed, found, small in archive.load(Path(where.path), "outputs", "compact"):
+            config = {"sizes": self.sizes.tolist(), "ids": self.ids, "y_val": fingerprint(self.y)}
+            config["the starting model's rivals"] = fingerprint(self._reader.top)
+            archive.claim(folder := Path(where.path), config | {"outputs": outputs, **where.config})
+            for members, seed, found, small in archive.load(folder, "outputs", "compact"):
                 if seed < self.seeds:
                     self.tell(members, Compact(found) if small else found, seed=seed)
-            self._folder = Path(where.path)
+            self._folder = folder
 
     @property
     def spent(self) -> float:
         """What the trainings that were told have cost, over all the seeds."""
-        samples = sum((_masks(told, len(self._sizes)) @ self._sizes).sum() for told in self._told)
-        return float(samples / self._sizes.sum())
+        samples = (self._masks(seed) @ self._sizes for seed in range(self.seeds))
+        return float(sum(each.sum() for each in samples) / self._sizes.sum())
 
     def ask(self, count: int | None = None, *, seed: int = 0) -> np.ndarray:
         """The coalitions to train next, as bool[k, n], the most useful first; at most `count`.
@@ -192,10 +196,10 @@ class WholeRunStudy:
         They may be trained side by side. The lone clients' outputs decide which others are worth
         training, so ask again after telling those. There are none once the budget is spent.
         """
-        told, wanted = self._told[self._checked_seed(seed)], self._needed
-        if all(mask.tobytes() in self._told[0] for mask in wanted):
-            wanted = np.concatenate([wanted, self._further()])
-        wanted = wanted[[mask.tobytes() not in told for mask in wanted]]
+        trained, wanted = self._outputs[self._checked_seed(seed)], self._planner.needed
+        if all(mask.tobytes() in self._outputs[0] for mask in wanted):
+            wanted = np.concatenate([wanted, self._planner.further(self._extra(0))])
+        wanted = wanted[[mask.tobytes() not in trained for mask in wanted]]
         masks = np.zeros((len(wanted), len(self.sizes)), bool)
         masks[:, self._active] = wanted
         return masks[: None if count is None else check_count("count", count)]
@@ -206,7 +210,7 @@ class WholeRunStudy:
         One that was not asked for is charged to the budget too. A coalition that is told again
         keeps its newer outputs.
         """
-        members, told = self._checked_members(members), self._told[self._checked_seed(seed)]
+        members, trained = self._checked_members(members), self._outputs[self._checked_seed(seed)]
         try:
             given = self._reader(outputs, is_joint=members[self._active].all())
             scorer = self._scorer or self._first_scorer(given)
@@ -216,14 +220,11 @@ class WholeRunStudy:
         except InputError as error:
             raise self._failure(members, str(error)) from None
         if self._folder:
-            small = isinstance(given, Compact)
-            archive.save(
-                self._folder, members, seed, outputs=held if small else given, compact=small
-            )
-        self._scorer, told[members[self._active].tobytes()] = scorer, held
+            kept = held if (small := isinstance(given, Compact)) else given
+            archive.save(self._folder, members, seed, outputs=kept, compact=small)
+        self._scorer, trained[members[self._active].tobytes()] = scorer, held
         if seed == 0 and members[self._active].sum() == 1:
-            for name in ("_spline", "_plan"):
-                vars(self).pop(name, None)
+            self._planner.enter(members[self._active].argmax(), held, self.kind != "values")
 
     def run(self, train: Callable[..., Any]) -> Estimate:
         """`complete`, and then `estimate`."""
@@ -235,12 +236,8 @@ class WholeRunStudy:
         for seed in range(self.seeds):
             while len(wanted := self.ask(seed=seed)):
                 for members in wanted:
-                    try:
-                        found = train(members.copy(), *([seed] if self.seeds > 1 else []))
-                    except Exception as error:  # The user's code can raise anything.
-                        cause = f"train raised {type(error).__name__}: {error}"
-                        raise self._failure(members, cause) from error
-                    self.tell(members, found, seed=seed)
+                    job = functools.partial(train, members.copy(), *[seed] * (self.seeds > 1))
+                    self.tell(members, self._attempt(members, job), seed=seed)
 
     def estimate(self, *, warn: bool = True) -> Estimate:
         """The values from what has been told, which must have each client alone and everybody.
@@ -255,37 +252,18 @@ class WholeRunStudy:
         """
         fits = [self._fit(seed) for seed in range(self.seeds)]
         assert self._scorer
-        count = len(self._sizes)
-        baseline, deviations = self._nobody(self._scorer)
-        by_seed = np.array([fit.values for fit in fits]) - baseline / count
-        deviations = np.mean([fit.deviations for fit in fits], 0) - deviations / count
-        parts = {
-            # The seeds share the stand-in's bias, so their number does not shrink it.
-            "stand_in": np.mean([fit.covariance for fit in fits], 0),
-            "rows": fitting.rows_covariance(deviations, self._scorer.freedom),
-            "seeds": fitting.seeds_covariance(by_seed),
-        }
-        values, covariance = by_seed.mean(0), sum(parts.values())
-        place = np.eye(len(self.sizes))[:, self._active]
-        info: dict[str, Any] = {
-            **{f"stderr_{name}": place @ np.diag(part) ** 0.5 for name, part in parts.items()},
-            **{f"misplaced_{n}": verdicts.misplaced(values, part) for n, part in parts.items()},
-            "covariance": place @ covariance @ place.T,
-            "alone": np.where(self._active, place @ np.mean([f.alone for f in fits], 0), baseline),
-            "joint": np.mean([fit.joint for fit in fits]),
-            "baseline": baseline,
-            "trainings": self.spent,
-            "exact": all(len(told) == 2**count - 1 for told in self._told),
-        }
-        arrays: Any = place @ values, np.diag(info["covariance"]) ** 0.5, ~self._active
-        trained = sum(map(len, self._told))
-        estimate = jax.tree.map(jnp.asarray, Estimate(*arrays, evaluations=trained, info=info))
+        nobody = self._nobody(self._scorer)
+        values, info = verdicts.summary(fits, *nobody, self._scorer.freedom, self._active)
+        counts = [*map(len, self._outputs)]
+        info |= {"trainings": self.spent, "exact": min(counts) == 2 ** len(self._sizes) - 1}
+        arrays: Any = values, np.diag(info["covariance"]) ** 0.5, ~self._active, sum(counts)
+        estimate = jax.tree.map(jnp.asarray, Estimate(*arrays, info=info))
         for check in verdicts.failed_checks(estimate) if warn else ():
             warnings.warn(check, ValuationWarning, stacklevel=2)
         return estimate
 
     def game(self) -> Game:
-        """The stand-in as a game, for any estimator, such as `fv.banzhaf`. It trains nothing.
+        """The surrogate as a game, for any estimator, such as `fv.banzhaf`. It trains nothing.
 
         A coalition that was told has its real score, and v(∅) is the baseline. With several seeds
         it is their mean. An excluded client is a player who changes nothing.
@@ -298,109 +276,63 @@ class WholeRunStudy:
         return Game(value, len(self.sizes), host=True)
 
     def _game(self, seed: int) -> Callable[[np.ndarray], np.ndarray]:
-        masks, outputs = self._trained(seed)
+        masks, outputs = self._ordered(seed)
         scorer = self._scorer
         assert scorer
         real = {mask.tobytes(): scorer.value(z) for mask, z in zip(masks, outputs, strict=True)}
         real[bytes(len(self._sizes))] = self._nobody(scorer)[0]
         whole = len(real) == 2 ** len(self._sizes)
-        predict = None if whole else fitting.stand_in_values(self._spline, scorer, masks, outputs)
+        surrogate = None if whole else Surrogate(self._planner.spline, scorer, masks, outputs)
 
         def value(masks: np.ndarray) -> np.ndarray:
             table = np.array([real.get(mask.tobytes(), np.nan) for mask in masks])
-            if predict and (unknown := np.isnan(table)).any():
-                table[unknown] = predict(masks[unknown])
+            if surrogate and (unknown := np.isnan(table)).any():
+                table[unknown] = surrogate.values(masks[unknown])
             return table
 
         return value
 
-    @functools.cached_property
-    def _needed(self) -> np.ndarray:
-        """Everybody, whose outputs are sure to have every class, and then each client alone."""
-        count = len(self._sizes)
-        return np.vstack([np.ones(count, bool), np.eye(count, dtype=bool)])[: count + (count > 1)]
-
-    @functools.cached_property
-    def _design(self) -> Design:
-        count = len(self._sizes)
-        most = 2**count if self._affords_all else max(_DESIGN, _DESIGN_EACH * count)
-        return design(count, most, generator(self._key))
-
-    @functools.cached_property
-    def _spline(self) -> Spline:
-        solos = np.stack([self._told[0][mask.tobytes()] for mask in self._needed[1:]])
-        return Spline(self._sizes, fitting.gram(solos, self.kind != "values"), self._design)
-
-    @functools.cached_property
-    def _plan(self) -> np.ndarray:
-        return self._planned(self._needed[:1])
-
-    @property
-    def _affords_all(self) -> bool:
-        return self.trainings >= 2 ** (len(self._sizes) - 1)
-
-    def _further(self) -> np.ndarray:
-        """The coalitions beyond the needed ones. The order in which they are told changes none."""
-        sizes = self._design.masks.sum(1)
-        if self._affords_all:
-            return self._design.masks[(sizes > 1) & (sizes < len(self._sizes))]
-        extra = self._extra(0)
-        if {mask.tobytes() for mask in extra} <= {mask.tobytes() for mask in self._plan}:
-            return self._plan
-        return np.concatenate([extra, self._planned(np.concatenate([self._needed[:1], extra]))])
-
-    def _planned(self, known: np.ndarray) -> np.ndarray:
-        left = (self.trainings - 1) * self._sizes.sum() - (known @ self._sizes).sum()
-        return self._spline.plan(known, left, max(_MOST_PLANNED + 1 - len(known), 0))
+    def _masks(self, seed: int) -> np.ndarray:
+        """The trained coalitions of the active clients, in a fixed order."""
+        joined = b"".join(sorted(self._outputs[seed]))
+        return np.frombuffer(joined, bool).reshape(-1, len(self._sizes))
 
     def _extra(self, seed: int) -> np.ndarray:
-        masks = _masks(sorted(self._told[seed]), len(self._sizes))
+        masks = self._masks(seed)
         return masks[(masks.sum(1) > 1) & ~masks.all(1)]
 
-    def _trained(self, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each client alone, everybody and the other told coalitions; and their outputs."""
-        told, needed = self._told[seed], self._needed
-        if missing := [mask for mask in needed if mask.tobytes() not in told]:
+    def _ordered(self, seed: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each client alone, everybody and the other trained coalitions; and their outputs."""
+        trained, needed = self._outputs[seed], self._planner.needed
+        if missing := [mask for mask in needed if mask.tobytes() not in trained]:
             raise InputError(
                 f"the values need each client alone and everybody together, and {len(missing)} of "
                 f"those have not been told{f' for seed {seed}' * (self.seeds > 1)}, such as "
                 f"{self._named(self.ask(1, seed=seed)[0])}"
             )
         masks = np.concatenate([needed[1:], needed[:1], self._extra(seed)])
-        return masks, [told[mask.tobytes()] for mask in masks]
+        return masks, [trained[mask.tobytes()] for mask in masks]
 
-    def _fit(self, seed: int) -> fitting.Fit:
-        told, (masks, outputs) = self._told[seed], self._trained(seed)
+    def _fit(self, seed: int) -> Fit:
+        (masks, outputs), trained = self._ordered(seed), self._outputs[seed]
         assert self._scorer
-        if len(told) == len(self._design.masks) == 2 ** len(self._sizes) - 1:
-            outputs = [told[mask.tobytes()] for mask in self._design.masks]
-            return fitting.exact_fit(self._design, self._scorer, outputs)
-        return fitting.stand_in_fit(self._spline, self._scorer, masks, outputs)
+        if len(trained) == len(self._planner.design.masks) == 2 ** len(self._sizes) - 1:
+            outputs = [trained[mask.tobytes()] for mask in self._planner.design.masks]
+            return exact_fit(self._planner.design, self._scorer, outputs)
+        return Surrogate(self._planner.spline, self._scorer, masks, outputs).fit()
 
     def _nobody(self, scorer: Scorer) -> tuple[float, Any]:
         """v(∅), and its deviations."""
         if self.baseline is not None:
             self.baseline_is = "a figure that was given"
             return float(self.baseline), 0.0
-        like = self._told[0][self._needed[0].tobytes()]
-        models = {"the best constant guess": scorer.best_guess(like)}
-        if self._start is not None:
-            models["the starting model"] = self._start
-        scores = {name: scorer.value(held) for name, held in models.items()}
-        if not (finite := [name for name, score in scores.items() if np.isfinite(score)]):
-            raise InputError("the metric is not finite for a constant guess: pass baseline=")
-        self.baseline_is = max(finite, key=lambda name: scores[name])
-        return scores[self.baseline_is], scorer(models[self.baseline_is][None])[1][0]
+        like = self._outputs[0][self._planner.needed[0].tobytes()]
+        self.baseline_is, value, deviations = scorer.baseline(like, self._start)
+        return value, deviations
 
-    def _first_scorer(self, outputs: np.ndarray | Compact) -> Scorer:
-        if isinstance(outputs, Compact):
-            if self.metric not in REDUCED:
-                raise InputError("its outputs were reduced, which suits accuracy and the loss only")
-            form = Form(self.kind, outputs.logits.shape, self.y.shape, compact=True)
-        else:
-            self.kind = self._reader.kind
-            form = Form(self.kind, outputs.shape, self.y.shape)
-        return Scorer(self.metric, form, self._y_val, outputs, generator(self._key))
+    def _first_scorer(self, given: np.ndarray | Compact) -> Scorer:
+        form, self.kind = self._reader.form(given), self._reader.kind
+        return Scorer(self.metric, form, self.y, self._y_val, given, generator(self._key))
 
     def _checked_members(self, members: Any) -> np.ndarray:
         members = np.array(members)
@@ -420,25 +352,20 @@ class WholeRunStudy:
     def _named(self, members: np.ndarray) -> str:
         return f"the coalition {[self.ids[position] for position in np.flatnonzero(members)]}"
 
+    def _attempt(self, members: np.ndarray, job: Callable[[], Any], what: str = "train") -> Any:
+        """The result of `job`, which runs the user's code for this coalition."""
+        try:
+            return job()
+        except Exception as error:  # That can raise anything.
+            ours = isinstance(error, InputError) and what != "train"
+            cause = str(error) if ours else f"{what} raised {type(error).__name__}: {error}"
+            raise self._failure(members, cause) from error
+
     def _failure(self, members: np.ndarray, cause: str) -> TrainingError:
         kept = f"in {self._folder}" if self._folder else "in this error's .study"
         error = TrainingError(
             f"{self._named(members)}: {cause}. "
-            f"The finished trainings ({sum(map(len, self._told))}) are kept {kept}"
+            f"The finished trainings ({sum(map(len, self._outputs))}) are kept {kept}"
         )
         error.members, error.cause, error.study = members, cause, self
         return error
-
-
-def _check_baseline(baseline: Any) -> None:
-    """Raise unless it is None or one finite number."""
-    number = np.asarray(0 if baseline is None else baseline)
-    if number.shape or number.dtype.kind not in "iuf" or not np.isfinite(number):
-        raise InputError(
-            f"baseline is the score with nobody's data, one finite number, not {baseline!r:.40}; "
-            "for a starting model's outputs, pass start="
-        )
-
-
-def _masks(keys: Any, count: int) -> np.ndarray:
-    return np.frombuffer(b"".join(keys), bool).reshape(-1, count)

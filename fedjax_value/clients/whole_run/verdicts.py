@@ -1,12 +1,20 @@
-"""What whole-run values and their errors allow one to say."""
+"""The errors of whole-run values, and what they allow one to say."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from fedjax_value.clients.estimates import student
+from fedjax_value.clients.whole_run.surrogate import Fit
+from fedjax_value.core.checks import InputError
 from fedjax_value.core.round import Estimate
 
 # The values are not trusted if some error is expected to send this much of a budget astray.
 _MOST_MISPLACED = 0.15
 _DRAWS = 2000
+# The clients' pooled variance between seeds counts as so many more seeds for each.
+_POOLED_SEEDS = 4
 
 OF_ALL = _NO_GAIN, _TOO_WIDE = "the joint model scores", "the values are too uncertain to pay by"
 """How the failed checks begin that concern the whole federation, and so may be shown to anybody."""
@@ -21,6 +29,51 @@ _SOURCES = {
     "stand_in": "the estimate of the coalitions that were not trained",
     "seeds": "training's randomness",
 }
+
+
+def summary(
+    fits: Sequence[Fit], baseline: float, deviations: Any, freedom: int, active: np.ndarray
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """All clients' values and an estimate's `info`, from each seed's fit to the `active` ones.
+
+    `deviations` are the baseline's, and `freedom` is the `Scorer`'s.
+    """
+    mean, count = Fit(*(np.mean(part, 0) for part in zip(*fits, strict=True))), int(active.sum())
+    by_seed = np.array([fit.values for fit in fits]) - baseline / count
+    parts = {
+        "stand_in": mean.covariance,  # The seeds share the surrogate's bias: it does not shrink.
+        "rows": _rows_covariance(mean.deviations - deviations / count, freedom),
+        "seeds": _seeds_covariance(by_seed),
+    }
+    values, place = by_seed.mean(0), np.eye(len(active))[:, active]
+    return place @ values, {
+        **{f"stderr_{name}": place @ np.diag(part) ** 0.5 for name, part in parts.items()},
+        **{f"misplaced_{name}": misplaced(values, part) for name, part in parts.items()},
+        "covariance": place @ sum(parts.values()) @ place.T,
+        "alone": np.where(active, place @ mean.alone, baseline),
+        "joint": mean.joint,
+        "baseline": baseline,
+    }
+
+
+def _rows_covariance(deviations: np.ndarray, freedom: int) -> np.ndarray:
+    """The values' covariance over draws of the validation rows."""
+    # Half of the rows may lack a class that the metric needs.
+    usable = deviations[:, np.isfinite(deviations).all(0)]
+    if not usable.size:
+        raise InputError("the metric is not finite on half of the validation rows: use more rows")
+    share = usable.shape[1] / deviations.shape[1]
+    return usable @ usable.T / share * student(freedom * share) ** 2
+
+
+def _seeds_covariance(values: np.ndarray) -> np.ndarray:
+    """The covariance of the mean of these values, which have a row for each seed."""
+    freedom, spread = len(values) - 1, values - values.mean(0)
+    if not freedom:
+        return np.zeros((values.shape[1],) * 2)
+    pooled = _POOLED_SEEDS * (spread**2).mean(1).sum() / freedom * np.eye(values.shape[1])
+    freedom += _POOLED_SEEDS
+    return (spread.T @ spread + pooled) / freedom / len(values) * student(freedom) ** 2
 
 
 def shares(values: np.ndarray) -> np.ndarray:
@@ -49,13 +102,13 @@ def distinct(values: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 def advice(estimate: Estimate) -> str:
     """Which source of error is the largest, and so what to get more of."""
-    moved = _moved(estimate)
-    parts = [f"{part:.1%} through {_SOURCES[name]}" for name, part in moved.items() if part]
-    if not parts:
+    parts = _by_source(estimate)
+    each = [f"{part:.1%} through {_SOURCES[name]}" for name, part in parts.items() if part]
+    if not each:
         return ""
     return (
-        f"{_REMEDIES[next(iter(moved))]}. The part of a budget that is expected to go to the wrong "
-        f"client is {', and '.join(parts)}."
+        f"{_REMEDIES[next(iter(parts))]}. The part of a budget that is expected to go to the wrong "
+        f"client is {', and '.join(each)}."
     )
 
 
@@ -69,12 +122,12 @@ def failed_checks(estimate: Estimate) -> list[str]:
         ]
     return [
         f"{_TOO_WIDE}: {_SOURCES[name]} may misplace {part:.0%} of a budget"
-        for name, part in _moved(estimate).items()
+        for name, part in _by_source(estimate).items()
         if part > _MOST_MISPLACED
     ]
 
 
-def _moved(estimate: Estimate) -> dict[str, float]:
+def _by_source(estimate: Estimate) -> dict[str, float]:
     parts = {name: float(estimate.info[f"misplaced_{name}"]) for name in _SOURCES}
     return dict(sorted(parts.items(), key=lambda item: -item[1]))
 

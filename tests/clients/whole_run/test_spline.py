@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedjax_value.clients.design import design
+from fedjax_value.clients.regression import design
 from fedjax_value.clients.whole_run.spline import Spline
 from tests.toys import close
 

@@ -10,7 +10,7 @@ import fedjax_value as fv
 from fedjax_value.clients.whole_run import verdicts
 from tests.toys import KEY, brute_shapley, close, samples
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:the values are too uncertain")]
+pytestmark = pytest.mark.filterwarnings("ignore:the values are too uncertain")
 X, Y = samples(300, 99)
 
 
@@ -59,20 +59,20 @@ def test_a_budget_for_every_coalition_is_exact(count):
     assert not found.info["stderr_stand_in"].any() and found.stderr.all()
 
 
-@pytest.mark.parametrize(
-    ("count", "trainings"), [(3, 2), (4, 2.7), (5, 15.9), (9, 6), (30, 4), (200, 2.1)]
-)
+@pytest.mark.parametrize(("count", "trainings"), [(3, 2), (4, 2.7), (5, 15.9), (9, 6), (60, 2.1)])
+@pytest.mark.slow
 def test_the_budget_holds_no_coalition_is_repeated_and_the_values_add_up(count, trainings):
-    train = Learner(count, x=X[:60])
-    found = fv.whole_run_shapley(train, train.sizes, Y[:60], KEY, trainings, baseline=0.25)
+    train = Learner(count)
+    found = fv.whole_run_shapley(train, train.sizes, Y, KEY, trainings, baseline=0.25)
     calls = np.array(train.calls)
     spent = (calls @ train.sizes).sum() / train.sizes.sum()
     assert trainings - 1 < spent <= trainings and spent == pytest.approx(found.info["trainings"])
     assert calls.any(1).all() and len(np.unique(calls, axis=0)) == len(calls) == found.evaluations
-    close(found.values.sum(), fv.accuracy(train(np.ones(count, bool)), Y[:60]) - 0.25)
+    close(found.values.sum(), accuracy(train(np.ones(count, bool))) - 0.25)
     assert np.isfinite(found.stderr).all()
 
 
+@pytest.mark.slow
 def test_more_trainings_come_nearer_than_the_free_ways_and_the_intervals_hold():
     errors, held = [], []
     for seed in range(4):
@@ -86,6 +86,7 @@ def test_more_trainings_come_nearer_than_the_free_ways_and_the_intervals_hold():
     assert ten < two < min(equal, size) / 2 and np.mean(held) > 0.85
 
 
+@pytest.mark.slow
 def test_twins_are_paid_alike_and_an_empty_client_is_left_out():
     train = Learner(3)
     train.parts = [*train.parts, train.parts[0], None]
@@ -105,6 +106,7 @@ def test_models_that_are_all_the_same_share_equally():
     close(found.values, np.full(4, (accuracy(outputs) - MAJORITY) / 4))
 
 
+@pytest.mark.slow
 def test_every_form_of_outputs_and_of_metric_gives_the_same_values():
     train, y = Learner(4), (Y > 0) * 1
 
@@ -129,6 +131,7 @@ def test_every_form_of_outputs_and_of_metric_gives_the_same_values():
     close(found[0].info["baseline"], -metrics.log_loss(y, np.full(len(y), y.mean())))
 
 
+@pytest.mark.slow
 def test_a_regression():
     rng = np.random.default_rng(0)
     slope, sizes, noise = rng.normal(size=12), [14, 20, 40, 20, 30], [0.3, 0.3, 0.3, 2, 1]
@@ -155,6 +158,7 @@ def test_a_regression():
 @pytest.mark.parametrize(
     "metric", [fv.accuracy, fv.auroc, fv.macro_f1, lambda z, y: fv.accuracy(z, y)]
 )
+@pytest.mark.slow
 def test_the_error_from_the_rows_is_their_spread_over_fresh_draws(metric):
     found = []
     for seed in range(40):
@@ -168,6 +172,7 @@ def test_the_error_from_the_rows_is_their_spread_over_fresh_draws(metric):
     )
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_and_their_spread_is_stated():
     learner = Learner(3)
 
@@ -185,6 +190,7 @@ def test_seeds_are_averaged_and_their_spread_is_stated():
     assert found.evaluations == 140 and found.info["trainings"] == 80
 
 
+@pytest.mark.slow
 def test_the_advice_names_the_largest_error():
     for rows, trainings, remedy in [
         (30, 16, "More validation rows"),
@@ -235,6 +241,7 @@ def test_ask_and_tell_in_any_order_across_restarts(tmp_path):
 
 
 @pytest.mark.parametrize("count", [6, 20])
+@pytest.mark.slow
 def test_coalitions_that_were_not_asked_for_are_used_and_charged(count):
     train = Learner(count)
     plain = fv.whole_run_shapley(train, train.sizes, Y, KEY, 2)
@@ -311,6 +318,7 @@ def test_outputs_of_the_wrong_kind_are_noticed():
         fv.whole_run_shapley(train, train.sizes, Y, KEY, outputs="probabilities")
 
 
+@pytest.mark.slow
 def test_a_class_that_a_model_rules_out():
     train = Learner(4)
 

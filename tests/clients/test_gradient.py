@@ -1,13 +1,40 @@
 import itertools
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fedjax_value as fv
 from tests.toys import VALIDATION, close, numpy_outputs, round_game, round_parts
 
-pytestmark = pytest.mark.slow
+
+def test_against_a_numerical_integral_of_finite_differences():
+    params, updates, sizes = parts = round_parts(4)
+    shares = sizes / sizes.sum()
+
+    def loss(weights):
+        z = numpy_outputs(params, updates, weights)
+        return (np.logaddexp.reduce(z, axis=1) - z[np.arange(37), VALIDATION[1]]).mean()
+
+    times, steps = (np.arange(200) + 0.5) / 200, 1e-5 * np.diag(shares)
+    slopes = [[loss(t * shares - h) - loss(t * shares + h) for h in steps] for t in times]
+    values = fv.path_values(round_game(*parts, execution=fv.Execution(rows=10))).values
+    close(values, np.mean(slopes, 0) / 2e-5)
+    close(values.sum(), loss(0 * shares) - loss(shares))
+    at_the_end = [(loss(shares - h) - loss(shares + h)) / 2e-5 for h in steps]
+    close(fv.first_order_values(round_game(*parts)).values, at_the_end)
+
+
+@pytest.mark.slow
+def test_thousands_of_clients_take_four_gradients():
+    game = round_game(*round_parts(3000))
+    estimate = fv.path_values(game)
+    assert estimate.evaluations == 4
+    close(estimate.values.sum(), np.diff(game.ends()))
+
+
+def test_it_needs_the_model():
+    with pytest.raises(fv.InputError, match="pass a RoundGame"):
+        fv.path_values(fv.Game(np.sum, 2))
 
 
 def test_the_fit_is_as_good_as_a_search_of_the_whole_simplex():
@@ -25,6 +52,7 @@ def test_the_fit_is_as_good_as_a_search_of_the_whole_simplex():
     assert found.evaluations == 4 and loss(found.values) - best < 0.1 * (first - best)
 
 
+@pytest.mark.slow
 def test_masked_logits_and_a_model_that_overflows_leave_the_others_weights_alone():
     table = np.random.default_rng(0).normal(size=(3, 37, 3)).astype("f4")
 
@@ -36,4 +64,4 @@ def test_masked_logits_and_a_model_that_overflows_leave_the_others_weights_alone
 
     masked = np.concatenate([table, np.full((3, 37, 1), -np.inf, "f4")], -1)
     masked[2, 5, 0] = np.inf
-    close(weights(masked, [4, 6, 9]), jnp.append(weights(table[:2], [4, 6]), 0), 1e-4)
+    close(weights(masked, [4, 6, 9]), np.append(weights(table[:2], [4, 6]), 0), 1e-4)

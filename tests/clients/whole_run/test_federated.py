@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 
 import fedjax_value as fv
-from tests.toys import KEY, VALIDATION, brute_shapley, close, federation, flat, linear, model
-
-pytestmark = pytest.mark.slow
+from tests.toys import KEY, VALIDATION, brute_shapley, close, federation, linear, model
 
 
-@pytest.mark.parametrize("participation", [1.0, 0.6])
+@pytest.mark.parametrize("participation", [1.0, pytest.param(0.6, marks=pytest.mark.slow)])
 def test_retraining_against_separate_federations(participation):
     clients = federation([6, 6, 0, 6], "abcd")
     fed = fv.fedavg(linear, learning_rate=0.2, participation=participation)
@@ -32,20 +30,3 @@ def test_retraining_against_separate_federations(participation):
 def test_retraining_refuses_13_clients():
     with pytest.raises(fv.InputError, match="limited to 12 clients"):
         fv.retraining_shapley(fv.fedavg(linear), model(), federation([1] * 13), VALIDATION, KEY)
-
-
-def test_or_s_full_coalition_is_the_trained_model():
-    fed, clients = fv.fedavg(linear, learning_rate=0.2), federation([5, 9, 3])
-    state, summed = fed.init(model(), KEY), fv.SummedUpdates.start(model(), 3)
-    for _ in range(3):
-        state, round = fed.step(state, clients)
-        summed = summed.add(round)
-    game = summed.game(linear, VALIDATION)
-    close(flat(game.outputs([[5 / 17, 9 / 17, 3 / 17]])), linear(state.params, VALIDATION[0]))
-
-
-def test_or_refuses_21_clients_before_any_training():
-    fed, hooks = fv.fedavg(linear), {"on_round": pytest.fail}
-    hooks["value"] = fv.valued_by("or", fed, VALIDATION)
-    with pytest.raises(fv.InputError, match="21"):
-        fv.simulate(fed, model(), federation([1] * 21), KEY, **hooks)
