@@ -75,6 +75,7 @@ def test_a_flax_module_is_compiled_for_once(linen, compilations):
     assert names == []
 
 
+@pytest.mark.slow
 def test_flax_modules_of_both_kinds():
     x, sizes, steps = VALIDATION[0], {"a": 1, "b": 3}, {"a": 0.5, "b": -0.2}
     module = nnx.Linear(4, 3, rngs=nnx.Rngs(0))

@@ -7,7 +7,9 @@ import fedjax_value as fv
 from tests.toys import close, flat, numpy_value, round_game, round_parts
 
 
-@pytest.mark.parametrize("count, tau", [(1, 1.0), (5, 1.0), (5, 0.3)])
+@pytest.mark.parametrize(
+    "count, tau", [(5, 1.0), (5, 0.3), pytest.param(1, 1.0, marks=pytest.mark.slow)]
+)
 def test_algorithm_1_transcribed(count, tau):
     parts = _, updates, sizes = round_parts(count)
     v, everyone = functools.partial(numpy_value, *parts), set(range(count))

@@ -173,3 +173,8 @@ def test_bad_arguments():
     for options, message in [({"alpha": 0}, "alpha must be"), ({"samples": 0}, "samples must be")]:
         with pytest.raises(fv.InputError, match=message):
             fv.beta_shapley(GAME, **options)
+
+
+def test_random_values_differ_and_evaluate_nothing():
+    values = np.asarray(fv.random_values(fv.Game(pytest.fail, 6), KEY).values)
+    assert len(set(values)) == 6 and ((values >= 0) & (values < 1)).all()

@@ -43,6 +43,7 @@ def test_a_list_of_arrays_on_the_host(truth):
     close(fv.exact_shapley(game).values, truth)
 
 
+@pytest.mark.slow
 def test_a_numpy_model_gets_the_same_values_and_a_broken_client_none():
     params, updates, sizes = round_parts(4)
     updates["b"][2, 0] = np.nan
