@@ -34,7 +34,7 @@ class Rounds(timing.Data):
     channels_last: bool = False
     """For the CNN, time only PyTorch's faster layout."""
     after: int = 0
-    """For the CNN, train so many rounds first. A trained model lets Duo skip more rows."""
+    """For the CNN, train so many rounds first."""
 
     def federation(self, model: str, users: int | None = None) -> Federation:
         """The users' data and the first model."""
