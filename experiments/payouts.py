@@ -145,7 +145,7 @@ def row_of(members: np.ndarray) -> int:
 def exact(c: Consortium, options: Payouts) -> Iterator[Record]:
     """Every method against every coalition.
 
-    `covered_stand_in` tests the stand-in's interval against the exact values. `covered` tests the
+    `covered_stand_in` tests the surrogate's interval against the exact values. `covered` tests the
     whole interval against those on all the other held-out rows, whose own noise is allowed for.
     """
     masks, (x, y), cut = coalitions(len(c.parts)), c.held_out, VALIDATION_ROWS
@@ -228,7 +228,7 @@ def large(c: Consortium, options: Payouts) -> Iterator[Record]:
 def seeds(c: Consortium, options: Payouts) -> Iterator[Record]:
     """Four studies of three seeds, each against the mean exact values of the nine other seeds.
 
-    The stand-in is left out, by training every coalition, so that the seeds' part stands alone.
+    The surrogate is left out, by training every coalition, so that the seeds' part stands alone.
     """
     (x, y), metric, masks = c.validation, metrics_of(c)[0], coalitions(len(c.parts))
     outputs = [c.outputs(masks, x, repeat) for repeat in range(12)]
