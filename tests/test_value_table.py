@@ -81,6 +81,7 @@ def test_a_frame_gives_the_files_that_the_command_makes_of_its_csv():
     cli.main(["report", "frame"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_resumed_and_refuses_other_rows(monkeypatch):
     first = value(made(), checkpoint="kept")
     monkeypatch.setattr(Pooled, "fitted", None)

@@ -67,6 +67,7 @@ def test_convolutions_and_their_derivatives_match_the_native_ones(x, kernel, lay
         ((8, 3, 2, 7), (3, 2, 4, 3), ("WCNH", "IWOH", "HCWN"), (1, 2), [(1, -1), (-1, 2)]),
     ],
 )
+@pytest.mark.slow
 def test_colour_images_are_evaluated_on_one_channel(x, kernel, layout, strides, padding):
     options = {"window_strides": strides, "padding": padding, "dimension_numbers": layout}
     native = functools.partial(jax.lax.conv_general_dilated, **options)

@@ -112,6 +112,7 @@ def test_payouts_are_whole_cents_of_the_totals_and_all_rank_alike(method, capsys
     assert cents.sum() == 10001 and (abs(cents - 10001 * totals / totals.sum()) < 1).all()
 
 
+@pytest.mark.slow
 def test_flags_override_the_paper_preset(table, capsys):
     flags = "duo --preset paper --data own.csv --rounds 3 --out out"
     with pytest.raises(SystemExit):

@@ -52,6 +52,7 @@ def test_bad_input_gets_one_line(flags, message, capsys):
     assert stop.value.code == 2 and message in line and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_report_has_the_metric_and_the_validation_set(table, capsys):
     flags = "--data own.csv --rounds 3 --variant sweep --depth 2 --out out --metric macro-f1"
     cli.main(["ripple", *flags.split(), "--validation-rows", "150"])

@@ -69,6 +69,7 @@ def test_the_files_have_the_values_of_the_call_and_the_page_has_pictures(run, re
     assert "causes.png" in json.loads(Path("out/run.json").read_text())["files"]
 
 
+@pytest.mark.slow
 def test_a_client_values_its_own_file_alone(run):
     np.savez("saved/best.npz", **run[0][2])
     Path("sizes.csv").write_text("client,samples\nnorth,20\nsouth,20\n")

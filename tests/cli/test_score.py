@@ -40,6 +40,7 @@ def files(elsewhere, monkeypatch):
     np.savez("val.npz", x=VALIDATION[0], y=VALIDATION[1])
 
 
+@pytest.mark.slow
 def test_one_round_gives_the_shapley_values_under_the_files_names(capsys):
     np.savez("1/clients/broken.npz", **PARAMS | {"b": PARAMS["b"] * np.nan}, steps=np.array(1))
     Path("sizes.csv").write_text(Path("sizes.csv").read_text() + "\n5;broken\n")

@@ -104,6 +104,7 @@ def test_with_a_validation_table_the_values_are_those_of_brute_force(rendered, c
     assert page() == before
 
 
+@pytest.mark.slow
 def test_a_regression_far_from_zero_is_that_of_brute_force():
     table, held = (t.assign(label=t.pop("score") + 1e9) for t in (made(), made(80, 1)))
     pd.concat([table.assign(split="train"), held.assign(split="test")]).to_csv("t.csv")
@@ -294,6 +295,7 @@ def predicted():
     return write
 
 
+@pytest.mark.slow
 def test_predictions_from_elsewhere_and_the_coalitions_that_they_ask_for(predicted):
     first, truth = value("--predictions p --budget 10"), brute_shapley(area, 3)
     close(first["alone"].to_numpy(), np.array([area([i]) for i in range(3)]))

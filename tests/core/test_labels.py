@@ -129,6 +129,7 @@ def test_whole_runs(form):
         ([0, 1, 0.5], "label 0.5 is out of range"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_refused_is_nan_where_it_cannot_be(y, message):
     x, y = RNG.normal(size=(3, 2)).astype("f4"), np.array(y)
     with pytest.raises(fv.InputError, match=message):
@@ -142,6 +143,7 @@ def test_one_hot_labels_train_nobody_under_jit():
     assert not jax.jit(fed.train)(fed.init(np.eye(2), KEY), clients).included.any()
 
 
+@pytest.mark.slow
 def test_outputs_with_logits_are_read_and_a_tuple_is_named():
     z, y = RNG.normal(size=(9, 3)), RNG.integers(3, size=9)
     for outputs in {"logits": z, "hidden": 0}, types.SimpleNamespace(logits=z):

@@ -47,11 +47,13 @@ def mixed(members, width=3):
         (lambda z: jnp.exp(jax.nn.log_softmax(z)), 3, fv.auroc, "softmax"),
     ],
 )
+@pytest.mark.slow
 def test_probabilities_are_refused_where_they_change_the_metric(last, width, metric, cause, build):
     with pytest.raises(fv.InputError, match=f"ends in a {cause}"):
         fv.solo(game(last, width, metric, build))
 
 
+@pytest.mark.slow
 def test_they_are_refused_under_jit_and_by_every_loss():
     with pytest.raises(fv.InputError, match="ends in a log-sigmoid"):
         jax.jit(lambda s: game(jax.nn.log_sigmoid, 1, fv.accuracy, scale=s).sizes)(1.0)
@@ -103,6 +105,7 @@ def truth(score):
     return brute_shapley(lambda members: score(members) if members else 0, 3)
 
 
+@pytest.mark.slow
 def test_a_whole_run_reads_a_softmax_and_asks_about_a_sigmoid():
     def chances(members):
         return softmax(mixed(members), 1)

@@ -7,6 +7,7 @@ from tests.toys import close
 
 
 @pytest.mark.parametrize("block", [1, 20, 1000])
+@pytest.mark.slow
 def test_products_by_blocks_of_columns_equal_the_whole(block, monkeypatch):
     monkeypatch.setattr(trees, "_BLOCK", block)
     rng = np.random.default_rng(block)

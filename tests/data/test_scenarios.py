@@ -66,6 +66,7 @@ def test_corruptions_compose_and_each_records_exactly_what_it_changed():
     assert 0.85 < (x - X[rows])[noise.samples[rows]].std() < 1.1
 
 
+@pytest.mark.slow
 def test_gradient_poisoning_scales_each_element_by_its_own_factor():
     before, after = sent(scenarios.gradient_poisoning(MARKED))
     factors = after[::4] / before[::4]
@@ -73,6 +74,7 @@ def test_gradient_poisoning_scales_each_element_by_its_own_factor():
     assert len(np.unique(factors)) == factors.size
 
 
+@pytest.mark.slow
 def test_free_riders():
     assert not sent(scenarios.free_riders("zero", MARKED))[1][::4].any()
     before, after = sent(scenarios.free_riders("copied", MARKED))

@@ -35,6 +35,7 @@ def test_arrays_that_are_read_by_position_keep_their_order(host, truth):
     close(valued(apply, numbered(START), numbered, host=host).values, truth)
 
 
+@pytest.mark.slow
 def test_a_list_of_arrays_on_the_host(truth):
     start = [*START.values()]
     updates = fv.stack_updates(start, [[*params.values()] for params in ENDS.values()])

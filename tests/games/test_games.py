@@ -85,6 +85,7 @@ def test_an_output_game_gives_the_round_game_s_values(host, jit):
     close((jax.jit(values) if jit else values)(SIZES), (TRUTH, fv.duo_shapley(game).values))
 
 
+@pytest.mark.slow
 def test_a_new_closure_each_round_compiles_nothing(compilations):
     def value(seed):
         params, updates, sizes = round_parts(4, seed)

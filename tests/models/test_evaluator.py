@@ -26,6 +26,7 @@ def leave_one_out(updates, sizes, apply=convolution, metric=fv.accuracy, **switc
 
 
 @pytest.mark.parametrize("metric", [fv.accuracy, fv.balanced_accuracy])
+@pytest.mark.slow
 def test_skipping_rows_gives_the_values_of_evaluating_all(metric):
     for seed, wild in enumerate([1, 1, 30, 1e37]):
         updates = np.random.default_rng(seed).standard_normal((12, 6, 2, 3), "f4") / 3

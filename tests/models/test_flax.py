@@ -146,6 +146,7 @@ class Stacked(nnx.Module):
 
 
 @pytest.mark.parametrize("kind", [Field, Jitted, Remat, Stacked])
+@pytest.mark.slow
 def test_each_step_has_its_own_mask_in_transformed_modules_and_with_a_mode_field(kind):
     linen = issubclass(kind, nn.Module)
     model, params = (fv.from_linen(kind()), kind().init(KEY, X)) if linen else fv.from_nnx(kind())

@@ -50,6 +50,7 @@ def test_with_fewer_steps_than_dimensions(spectrum):
     check(spectrum, 5)
 
 
+@pytest.mark.slow
 def test_pytrees():
     like = {"a": jnp.zeros((2, 1)), "b": 0.0}
     values, vectors = fv.top_eigenpairs(lambda v: {"a": 2 * v["a"], "b": -3 * v["b"]}, like, 2, KEY)
@@ -58,6 +59,7 @@ def test_pytrees():
 
 
 @pytest.mark.parametrize("spectrum", [np.geomspace(0.01, 3, 40), np.arange(40) % 3, np.zeros(40)])
+@pytest.mark.slow
 def test_a_short_run_applies_a_function_of_the_operator_also_past_a_breakdown(spectrum):
     start, diagonal = np.linspace(1, 2, 40, dtype="f4"), jnp.float32(spectrum)
     values, rotation, basis = jax.jit(lambda u: short_lanczos(lambda v: diagonal * v, u, 10))(start)

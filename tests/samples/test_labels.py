@@ -109,6 +109,7 @@ def test_a_regression_s_outlier_is_found_and_nothing_is_suggested():
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])
+@pytest.mark.slow
 def test_a_run_that_diverged_gives_a_warning_and_no_ranking(rate, tmp_path):
     fed = fv.fedavg(lambda w, x: x @ jnp.square(w + 1), learning_rate=rate)
     with pytest.warns(fv.ValuationWarning) as said:

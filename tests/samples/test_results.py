@@ -22,6 +22,7 @@ RESULTS = {
 @pytest.mark.parametrize(
     "kind", ["ripple", pytest.param("influence", marks=pytest.mark.slow), "labels", "saved run"]
 )
+@pytest.mark.slow
 def test_values_a_table_and_a_report_that_is_rebuilt_from_its_folder(kind, tmp_path):
     found = RESULTS[kind]()
     table, sizes = found.table(), np.asarray(found.sizes)

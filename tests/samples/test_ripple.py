@@ -40,6 +40,7 @@ def test_the_parts_add_up_and_the_model_is_plain_training_s(variant, compilation
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_values_can_be_read_midway_and_the_state_does_not_grow(variant):
     method, server = fv.ripple(FED, VALIDATION, variant=variant, **SMALL), FED.init(PARAMS, KEY)
     state = method.init(server, CLIENTS)

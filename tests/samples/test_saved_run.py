@@ -139,6 +139,7 @@ def test_cohorts_and_saved_client_models_are_used():
         value(checkpoints)
 
 
+@pytest.mark.slow
 def test_clients_that_run_their_own_parts_give_the_same_values_and_send_no_sample():
     class Remote:
         def __init__(self, data):
@@ -202,6 +203,7 @@ def test_bad_arguments_get_their_cause(options, message):
         value(**options)
 
 
+@pytest.mark.slow
 def test_checkpoints_that_training_would_not_have_led_to_are_refused():
     checkpoints = trained()[1]
     with pytest.raises(fv.InputError, match=r"every round was saved|checkpoint 2 cannot"):
@@ -221,6 +223,7 @@ def test_a_run_that_diverged_gives_a_warning_and_no_ranking(factor, tmp_path):
     assert "Training diverged" in page and "Did most" not in page
 
 
+@pytest.mark.slow
 def test_the_report_shows_text_as_text_and_is_rebuilt_from_its_folder(tmp_path):
     found, names = value(groups={"<i>": [3], "b": [4, 5], "c": [6]}), ["=1+1", "NA", "007"]
     path = found.report(tmp_path, class_names=names, text=lambda x: f"=<script>{x[0]:.4f}")

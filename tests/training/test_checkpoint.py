@@ -48,6 +48,7 @@ def same(first, second):
         close([one.estimates, one.notes["z"][0]], [other.estimates, other.notes["z"][0]], 0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_round(tmp_path):
     seen = []
     for stop in (0, 1, 3):

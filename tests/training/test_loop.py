@@ -20,6 +20,7 @@ def schedule(masks):
     return fv.Policy(select=lambda state, number, key: masks[int(number)])
 
 
+@pytest.mark.slow
 def test_valuing_leaves_training_alone_and_a_second_run_compiles_nothing(compilations):
     valued = fv.simulate(FED, model(), federation([5, 9, 6]), KEY, rounds=2, value=duo)
     close(valued.params, fv.simulate(FED, model(), federation([5, 9, 6]), KEY, rounds=2).params, 0)

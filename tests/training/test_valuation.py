@@ -24,6 +24,7 @@ def run(value, rounds=4, **hooks):
     return fv.simulate(FED, model(), CLIENTS, KEY, rounds=rounds, value=value, **hooks)
 
 
+@pytest.mark.slow
 def test_the_state_is_in_the_checkpoint(tmp_path):
     run(COUNTER, 2, checkpoint=tmp_path)
     resumed = run(COUNTER, checkpoint=tmp_path)

@@ -217,6 +217,7 @@ def test_the_baseline_is_the_better_of_a_guess_and_the_starting_model():
         fv.whole_run_shapley(train, train.sizes, Y, KEY, 2, baseline=0.99)
 
 
+@pytest.mark.slow
 def test_ask_and_tell_in_any_order_across_restarts(tmp_path):
     train, rng = Learner(6), np.random.default_rng(0)
     whole = fv.whole_run_shapley(train, train.sizes, Y, KEY, 5)
