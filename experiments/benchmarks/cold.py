@@ -53,7 +53,8 @@ def small_files(folder: Path, clients: int) -> list[str]:
 def measure(checkout: Path, flags: list[str], folder: Path) -> dict[str, float]:
     command = [sys.executable, "-c", "from fedjax_value import cli; cli.main()", *flags]
     paths = os.pathsep.join([str(checkout), *sys.path])
-    env = os.environ | {"PYTHONPATH": paths, "XDG_CACHE_HOME": str(folder)}
+    cache = folder / ("cache" if checkout == HERE else "other cache")
+    env = os.environ | {"PYTHONPATH": paths, "XDG_CACHE_HOME": str(cache)}
     env |= {"TTY_COMPATIBLE": "1", "TERM": "xterm"}  # For rich's progress bar.
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as out:
