@@ -141,6 +141,8 @@ def discard(store: Path) -> None:
     if read(store):
         (store / "run.json").replace(store / _DISCARDED)
     for path in store.glob("*"):
+        if path.is_symlink():  # We make none, and it may lead out of the run.
+            continue
         if not _PROGRESS.fullmatch(path.name):
             discard(path)
         elif path.is_dir():

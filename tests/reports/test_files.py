@@ -94,3 +94,9 @@ def test_a_run_that_was_killed_while_it_moved_its_files_is_resumed(monkeypatch):
     Path("killed").rename(OUT)
     run(resume=True)
     assert held() == {*MADE, "run.json"}
+
+
+def test_no_link_among_the_checkpoints_is_followed():
+    own = put(Path("data/2024/scan.txt"))
+    run(lambda: (OUT / "unfinished/data").symlink_to(Path("data").resolve()))
+    assert own.exists()
